@@ -1,0 +1,1 @@
+"""The rest of JAX, written once in JAX for every target. Importing a module registers it."""

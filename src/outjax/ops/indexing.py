@@ -1,0 +1,125 @@
+"""Indexing by run-time values.
+
+The core ops require indices that are in range and not negative. The others add JAX's rules.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from outjax.ir import Dim, Shape, Trait, Type
+from outjax.ir.types import I32
+from outjax.ops.declare import core_op, high_level_op, like_first
+
+_MAX_RANK = 64
+
+
+def _taken(x: Type, indices: Type, *_: Type, axis: int, **__: object) -> Type:
+    return x.with_shape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+@core_op(
+    _taken, Trait.MOVES_DATA, controls=(1,), fold=lambda x, i, axis: x.take(i, axis, mode="clip")
+)
+def lookup(x: Array, indices: Array, *, axis: int) -> Array:
+    """`numpy.take`, with int32 indices."""
+    return jnp.take(x, indices, axis, mode="clip")
+
+
+@core_op(
+    lambda x, indices: x.with_shape((*indices.shape[:-1], *x.shape[indices.shape[-1] :])),
+    Trait.MOVES_DATA,
+    controls=(1,),
+)
+def gather_nd(x: Array, indices: Array) -> Array:
+    """The last axis of the int32 `indices` addresses the leading axes of `x`."""
+    return x[tuple(jnp.moveaxis(indices, -1, 0))]
+
+
+@gather_nd.define
+def _(x: Array, indices: Array) -> Array:
+    depth = indices.shape[-1]
+    row = indices[..., 0]
+    for axis in range(1, depth):
+        row = row * jnp.asarray(x.shape[axis], I32) + indices[..., axis]
+    return lookup(lax.collapse(x, 0, depth), row, axis=0)
+
+
+@core_op(like_first, controls=(1,))
+def scatter_rows(x: Array, rows: Array, updates: Array, *, combine: str) -> Array:
+    """`x.at[rows].<combine>(updates)` for int32 `rows [n]`: set, add, multiply, min or max.
+
+    Of several updates that set one row, the last wins.
+    """
+    return getattr(x.at[rows], combine)(updates)
+
+
+@core_op(
+    lambda x, *starts, sizes: x.with_shape(sizes), Trait.MOVES_DATA, controls=range(1, _MAX_RANK)
+)
+def dynamic_slice(x: Array, *starts: Array, sizes: Shape) -> Array:
+    """With one int32 scalar for each axis."""
+    return lax.dynamic_slice(x, starts, sizes)
+
+
+@core_op(like_first, Trait.MOVES_DATA, controls=range(2, _MAX_RANK))
+def dynamic_update_slice(x: Array, update: Array, *starts: Array) -> Array:
+    return lax.dynamic_update_slice(x, update, starts)
+
+
+def clamp_index(index: Array, last: Dim) -> Array:
+    """An index of any integer type as an int32 in `[0, last]`."""
+    if not np.can_cast(index.dtype, I32):
+        limits = np.iinfo(I32)
+        index = jnp.clip(index, 0 if index.dtype.kind == "u" else limits.min, limits.max)
+    return jnp.minimum(jnp.maximum(index.astype(I32), 0), jnp.asarray(last, I32))
+
+
+@high_level_op(_taken, controls=(1,))
+def take(x: Array, indices: Array, fill: Array, *, axis: int, wrap: bool, clip: bool) -> Array:
+    """Int32 indices count from the end if `wrap`. Out of range they `clip`, or give `fill`."""
+    length = jnp.asarray(x.shape[axis], I32)
+    if wrap:
+        indices = jnp.where(indices < 0, indices + length, indices)
+    inside = clamp_index(indices, x.shape[axis] - 1)
+    found = lookup(x, inside, axis=axis)
+    if clip:
+        return found
+    trailing = (1,) * (x.ndim - axis - 1)
+    return jnp.where((inside == indices).reshape(indices.shape + trailing), found, fill)
+
+
+@high_level_op(lambda ids, *, length, dtype: Type((*ids.shape, length), dtype))
+def one_hot(ids: Array, *, length: Dim, dtype: np.dtype) -> Array:
+    return (ids[..., None] == lax.iota(ids.dtype, length)).astype(dtype)
+
+
+def _sum_by_bin(data: Array, bins: Array, length: Dim) -> Array:
+    """What is to be dropped goes to bin `length`."""
+    totals = jnp.zeros((length + 1, *data.shape[1:]), data.dtype)
+    return scatter_rows(totals, bins, data, combine="add")[:length]
+
+
+@high_level_op(
+    lambda data, ids, *, length: data.with_shape((length, *data.shape[1:])), controls=(1,)
+)
+def segment_sum(data: Array, ids: Array, *, length: Dim) -> Array:
+    """Over int32 `ids [n]`. Negative and large ids are dropped."""
+    end = jnp.asarray(length, I32)
+    return _sum_by_bin(data, jnp.where(ids < 0, end, jnp.minimum(ids, end)), length)
+
+
+@high_level_op(
+    lambda ids, weights, *, length: weights.with_shape((*ids.shape[:-1], length)), controls=(0,)
+)
+def bincount(ids: Array, weights: Array, *, length: Dim) -> Array:
+    """Along the last axis of int32 `ids`. Negative ids count as 0 and large ones are dropped."""
+    bins, weights = clamp_index(ids, length), jnp.broadcast_to(weights, ids.shape)
+    if ids.ndim == 1:
+        return _sum_by_bin(weights, bins, length)
+    rows = lax.collapse(bins, 0, ids.ndim - 1)
+    count, width = rows.shape[0], length + 1
+    rows = rows + jnp.arange(count, dtype=I32)[:, None] * jnp.asarray(width, I32)
+    totals = jnp.zeros(count * width, weights.dtype)
+    totals = scatter_rows(totals, rows.ravel(), weights.ravel(), combine="add")
+    return totals.reshape(*ids.shape[:-1], width)[..., :length]

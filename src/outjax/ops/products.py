@@ -1,0 +1,127 @@
+"""Matrix products, and the layers built from them."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from outjax.ir import Trait, Type
+from outjax.ir.types import broadcast_shapes
+from outjax.ops.activations import softmax
+from outjax.ops.declare import core_op, high_level_op
+
+
+def split_spec(spec: str) -> tuple[str, str, str]:
+    left, right, result = spec.replace("->", ",").split(",")
+    return left, right, result
+
+
+def _contracted(x: Type, y: Type, *, spec: str) -> Type:
+    left, right, result = split_spec(spec)
+    lengths = dict(zip(left + right, x.shape + y.shape, strict=True))
+    return x.with_shape(lengths[label] for label in result)
+
+
+@core_op(_contracted, Trait.SIGN_AGNOSTIC)
+def einsum(x: Array, y: Array, *, spec: str) -> Array:
+    """Each label is in two or three of the terms, once in each. Lowered before any target."""
+    return jnp.einsum(spec, x, y, preferred_element_type=x.dtype)
+
+
+def _multiplied(x: Type, y: Type) -> Type:
+    return x.with_shape((*broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1]))
+
+
+@core_op(_multiplied, Trait.SIGN_AGNOSTIC, fold=np.matmul)
+def matmul(x: Array, y: Array) -> Array:
+    """Of matrices, or stacks of them. A stack meets a matrix, or a stack of the same rank."""
+    return jnp.matmul(x, y, preferred_element_type=x.dtype)
+
+
+@matmul.define
+def _(x: Array, y: Array) -> Array:
+    return jnp.sum(x[..., None] * y[..., None, :, :], axis=-2, dtype=x.dtype)
+
+
+@high_level_op(lambda x, weights, bias: x.with_shape((*x.shape[:-1], weights.shape[1])))
+def linear(x: Array, weights: Array, bias: Array) -> Array:
+    """Floats `[..., in]`, rank 2 or more, times `[in, out]`, plus `[out]` or a scalar."""
+    return matmul(x, weights) + bias
+
+
+@high_level_op(lambda q, k, v, *_, **__: q.with_shape((*q.shape[:3], v.shape[3])), controls=(4,))
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    bias: Array,
+    mask: Array,
+    *,
+    scale: float,
+    fill: float,
+    causal: bool,
+) -> Array:
+    """Operands are `[batch, heads, length, depth]`; `k` and `v` may have fewer heads.
+
+    `bias` and `mask` broadcast against the scores, and are 0 and True when absent. A score that
+    is masked, or above the diagonal when `causal`, becomes `fill`.
+    """
+    batch, heads, queries, depth = q.shape
+    shared, keys = k.shape[1:3]
+    # The heads that share a key become more rows of one product, so that keys are not repeated.
+    rows = (batch, shared, heads // shared * queries)
+    scores = matmul((q * scale).reshape(*rows, depth), k.swapaxes(2, 3))
+    scores = scores.reshape(batch, heads, queries, keys) + bias
+    if causal:
+        mask = mask & (jnp.arange(queries)[:, None] >= jnp.arange(keys))
+    offset = jnp.where(mask, 0, jnp.asarray(fill, q.dtype))
+    # An addition is faster than a select. It is exact when `fill` swallows any real score.
+    scores = scores if fill < -1e20 else scores * mask.astype(q.dtype)
+    weights = softmax(scores + offset, axis=3)
+    return matmul(weights.reshape(*rows, keys), v).reshape(batch, heads, queries, v.shape[3])
+
+
+def _recurrent_type(x: Type, w: Type, r: Type, bias: Type, *states: Type, reverse: bool) -> list:
+    return [*states, x.with_shape((x.shape[0], *states[0].shape))]
+
+
+@high_level_op(_recurrent_type)
+def lstm(
+    x: Array, w: Array, r: Array, bias: Array, h: Array, c: Array, *, reverse: bool
+) -> tuple[Array, Array, Array]:
+    """Over `[time, batch, in]`, giving the last `h` and `c` and every `h`.
+
+    Columns of `w [in, 4n]`, `r [n, 4n]` and `bias [4n]` are the input, output, forget, cell gates.
+    """
+    n = h.shape[1]
+
+    def step(state: tuple[Array, Array], projected: Array) -> tuple[tuple[Array, Array], Array]:
+        gates = projected + linear(state[0], r, jnp.zeros((), r.dtype))
+        i, o, f = jnp.split(lax.logistic(gates[:, : 3 * n]), 3, axis=1)
+        cell = f * state[1] + i * jnp.tanh(gates[:, 3 * n :])
+        hidden = o * jnp.tanh(cell)
+        return (hidden, cell), hidden
+
+    (h, c), history = lax.scan(step, (h, c), linear(x, w, bias), reverse=reverse)
+    return h, c, history
+
+
+@high_level_op(_recurrent_type)
+def gru(
+    x: Array, w: Array, r: Array, bias: Array, h: Array, *, reverse: bool
+) -> tuple[Array, Array]:
+    """Over `[time, batch, in]`, giving the last `h` and every `h`.
+
+    Columns of `w [in, 3n]` and `r [n, 3n]` are the update, reset and candidate gates. `bias [6n]`
+    holds the bias of `w` and then that of `r`; the reset gate applies after the latter.
+    """
+    n = h.shape[1]
+
+    def step(hidden: Array, projected: Array) -> tuple[Array, Array]:
+        recurrent = linear(hidden, r, bias[3 * n :])
+        gates = lax.logistic(projected[:, : 2 * n] + recurrent[:, : 2 * n])
+        update, reset = jnp.split(gates, 2, axis=1)
+        candidate = jnp.tanh(projected[:, 2 * n :] + reset * recurrent[:, 2 * n :])
+        hidden = candidate + update * (hidden - candidate)
+        return hidden, hidden
+
+    return lax.scan(step, h, linear(x, w, bias[: 3 * n]), reverse=reverse)

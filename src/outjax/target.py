@@ -1,0 +1,53 @@
+"""What a target is given, and what it must do."""
+
+import abc
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from outjax.ir import Graph
+from outjax.signature import Signature
+
+
+@dataclass(frozen=True)
+class Function:
+    """One entry point of a file. Its graph's inputs and outputs match the signature's ports."""
+
+    name: str  # `signature.MAIN` unless the file has several
+    graph: Graph  # simplified and recognised, not yet legalised
+    signature: Signature
+    call: Callable[..., list[Any]]  # the user's function, from input ports to output ports
+    examples: tuple[np.ndarray, ...]  # one for each input port
+    title: str = ""  # the user's name for it
+    description: str = ""  # its docstring
+
+
+@dataclass
+class Written:
+    """What the report says of a file."""
+
+    operators: Counter[str] = field(default_factory=Counter)  # in the runtime's own names
+    notes: list[str] = field(default_factory=list)
+
+
+class Target(abc.ABC):
+    """A file format and its runtime. The constructor's keywords are options of `export`."""
+
+    is_folder: ClassVar[bool] = False
+    holds_several_functions: ClassVar[bool] = False  # a gradient does not count
+
+    @abc.abstractmethod
+    def write(self, functions: Sequence[Function], path: Path) -> Written:
+        """Write to `path`, in an empty staging folder. Files written beside it move with it."""
+
+    @abc.abstractmethod
+    def run(self, path: Path, function: Function, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Run a written file in its real runtime, through `isolation.isolated`."""
+
+    def owns(self, folder: Path) -> bool:
+        """Whether an existing folder is an export of ours, and so may be replaced."""
+        return False
