@@ -1,0 +1,24 @@
+"""Timing rivals fairly on a noisy machine."""
+
+import statistics
+import time
+
+
+def _seconds_per_call(call, count):
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    return (time.perf_counter() - start) / count
+
+
+def time_in_turn(calls, rounds=21, batch_seconds=0.01):
+    """Median seconds a call for each named callable, timed in alternating short batches."""
+    counts = {}
+    for name, call in calls.items():
+        call()
+        counts[name] = max(1, round(batch_seconds / _seconds_per_call(call, 3)))
+    samples = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            samples[name].append(_seconds_per_call(call, counts[name]))
+    return {name: statistics.median(times) for name, times in samples.items()}
