@@ -1,0 +1,44 @@
+"""What can be said of a model file without running it. Imports no JAX."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from outjax.errors import OutjaxError, UnsupportedOpError
+from outjax.signature import Port, Signature
+
+# Of graphs inside graphs: branches, loop bodies and called functions.
+MAX_NESTING = 24
+
+# What a foreign file's port has for a size without a name, and for a shape of unknown rank.
+ANY_SIZE = "?"
+ANY_SHAPE = ("...",)
+
+
+class LoadError(OutjaxError):
+    """A file is not a valid model."""
+
+
+@dataclass(frozen=True)
+class Description:
+    format: str
+    signatures: dict[str, Signature]  # without those that hold a gradient
+    operators: Counter[str]
+    weights: dict[str, int]  # the bytes of each stored tensor
+    exported_by_outjax: bool
+
+
+def foreign_signature(inputs: Sequence[Port], outputs: Sequence[Port]) -> Signature:
+    """One argument for each input; one array or a tuple as the result."""
+    results = 0 if len(outputs) == 1 else {"tuple": list(range(len(outputs)))}
+    return Signature(tuple(inputs), tuple(outputs), {"tuple": list(range(len(inputs)))}, results)
+
+
+def check_nesting(depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise LoadError(f"its graphs call themselves, or nest more than {MAX_NESTING} deep")
+
+
+def refuse_operators(names: Iterable[str]) -> None:
+    if distinct := sorted(set(names)):
+        raise UnsupportedOpError(f"it has operators that outjax lacks: {', '.join(distinct)}")
