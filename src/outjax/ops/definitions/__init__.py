@@ -1,1 +1,27 @@
-"""The rest of JAX, written once in JAX for every target. Importing a module registers it."""
+"""JAX's other primitives, each defined once in terms of simpler ones."""
+
+from outjax.ops.definitions import (
+    arithmetic,
+    bits,
+    elementary,
+    float_formats,
+    fourier,
+    ordering,
+    random,
+    reductions,
+    solves,
+    special,
+)
+
+__all__ = [
+    "arithmetic",
+    "bits",
+    "elementary",
+    "float_formats",
+    "fourier",
+    "ordering",
+    "random",
+    "reductions",
+    "solves",
+    "special",
+]

@@ -1,0 +1,122 @@
+"""JAX's Threefry generator, bit for bit. A key is a last axis of two uint32."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from outjax.errors import Refusal
+from outjax.ir import Dim, Shape, Trait, Type
+from outjax.ir.types import U32, U64, broadcast_shapes
+from outjax.ops.declare import primitive
+from outjax.ops.definitions.bits import shifted_down
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_KEY_PARITY = np.uint32(0x1BD11BDA)
+_ZERO = np.uint32(0)
+
+
+@primitive("threefry2x32", traits=Trait.BIT_LEVEL)
+def threefry(key0: Array, key1: Array, x0: Array, x1: Array) -> tuple[Array, Array]:
+    """Twenty rounds of Threefry-2x32 (Salmon and others, 2011). The operands broadcast."""
+    keys = (key0, key1, key0 ^ key1 ^ _KEY_PARITY)
+    x0, x1 = x0 + key0, x1 + key1
+    for group in range(1, 6):
+        for turn in _ROTATIONS[(group - 1) % 2]:
+            x0 = x0 + x1
+            # A rotation, from the kernels that every runtime has and runs fastest.
+            x1 = (x1 * np.uint32(2**turn)) ^ shifted_down(x1, 32 - turn) ^ x0
+        x0, x1 = x0 + keys[group % 3], x1 + (keys[(group + 1) % 3] + np.uint32(group))
+    return x0, x1
+
+
+def _hashed_types(*operands: Type) -> list[Type]:
+    rank = max(x.rank for x in operands)
+    return [Type(broadcast_shapes(*((1,) * (rank - x.rank) + x.shape for x in operands)), U32)] * 2
+
+
+threefry.infer = _hashed_types
+
+
+def _counters(count: Dim) -> Array:
+    if isinstance(count, int) and count >= 2**31:
+        raise Refusal(f"{count} random numbers are too many to draw at once.")
+    return lax.iota(U32, count)
+
+
+def _word_pairs(keys: Array, shape: Shape) -> tuple[Array, Array]:
+    """With `jax_threefry_partitionable`: each element hashes its own position."""
+    first, second = threefry(keys[..., :1], keys[..., 1:], _ZERO, _counters(math.prod(shape)))
+    return first.reshape(keys.shape[:-1] + shape), second.reshape(keys.shape[:-1] + shape)
+
+
+def _word_stream(keys: Array, count: Dim) -> Array:
+    """Without it: the first half of the positions is hashed together with the second."""
+    half = (count + 1) // 2
+    early = _counters(half)
+    late = early + jnp.asarray(half, U32)
+    late = jnp.where(late == jnp.asarray(count, U32), _ZERO, late)
+    words = jnp.concatenate(threefry(keys[..., :1], keys[..., 1:], early, late), -1)
+    return lax.slice_in_dim(words, 0, count, axis=-1)
+
+
+def _joined(high: Array, low: Array) -> Array:
+    return high.astype(U64) * np.uint64(2**32) + low.astype(U64)
+
+
+@primitive("random_seed", traits=Trait.BIT_LEVEL)
+def random_seed(seeds: Array) -> Array:
+    high = shifted_down(seeds, 32) if seeds.dtype.itemsize == 8 else jnp.zeros_like(seeds)
+    return jnp.stack([high.astype(U32), seeds.astype(U32)], -1)
+
+
+@primitive("random_fold_in", traits=Trait.BIT_LEVEL)
+def random_fold_in(keys: Array, data: Array) -> Array:
+    return jnp.stack(threefry(keys[..., 0], keys[..., 1], _ZERO, data.astype(U32)), -1)
+
+
+@primitive("random_split", traits=Trait.BIT_LEVEL)
+def random_split(keys: Array, *, shape: Shape, threefry_partitionable: bool = True) -> Array:
+    if threefry_partitionable:
+        return jnp.stack(_word_pairs(keys, shape), -1)
+    return _word_stream(keys, 2 * math.prod(shape)).reshape(*keys.shape[:-1], *shape, 2)
+
+
+@primitive("raw_bits", traits=Trait.BIT_LEVEL)
+def raw_bits(keys: Array, *, shape: Shape, threefry_partitionable: bool = True) -> tuple[Any, ...]:
+    if threefry_partitionable:
+        return _word_pairs(keys, shape)
+    halves = random_split(keys, shape=(2,), threefry_partitionable=False)
+    streams = (_word_stream(halves[..., n, :], math.prod(shape)) for n in range(2))
+    return tuple(stream.reshape(keys.shape[:-1] + shape) for stream in streams)
+
+
+@primitive("random_bits", traits=Trait.BIT_LEVEL)
+def random_bits(
+    keys: Array,
+    *,
+    bit_width: int,
+    shape: Shape,
+    num_streams: int = 1,
+    threefry_partitionable: bool = True,
+) -> tuple[Array, ...]:
+    dtype = np.dtype(f"uint{bit_width}")
+    if num_streams != 1:
+        raise Refusal("Several streams of random bits from one key cannot be exported.")
+    if threefry_partitionable:
+        first, second = _word_pairs(keys, shape)
+        return (_joined(first, second) if dtype == U64 else (first ^ second).astype(dtype),)
+    count, batch = math.prod(shape), keys.shape[:-1]
+    words = _word_stream(keys, (count * bit_width + 31) // 32)
+    if dtype == U64:
+        return (_joined(*jnp.split(words, 2, -1)).reshape(batch + shape),)
+    pieces = lax.collapse(lax.bitcast_convert_type(words, dtype), len(batch))
+    return (lax.slice_in_dim(pieces, 0, count, axis=-1).reshape(batch + shape),)
+
+
+@primitive("iota_2x32_shape")
+def wide_positions(*, shape: Shape) -> tuple[Array, Array]:
+    """The high and low words of each element's position."""
+    return jnp.zeros(shape, U32), _counters(math.prod(shape)).reshape(shape)
