@@ -1,7 +1,8 @@
 """JAX's other primitives, each defined once in terms of simpler ones."""
 
-from outjax.ops.definitions import (
+from outjax.ops.definitions import (  # noqa: F401 - importing a family declares its ops
     arithmetic,
+    bit_generators,
     bits,
     elementary,
     float_formats,
@@ -9,19 +10,9 @@ from outjax.ops.definitions import (
     ordering,
     random,
     reductions,
+    reflections,
     solves,
     special,
+    spectra,
+    windows,
 )
-
-__all__ = [
-    "arithmetic",
-    "bits",
-    "elementary",
-    "float_formats",
-    "fourier",
-    "ordering",
-    "random",
-    "reductions",
-    "solves",
-    "special",
-]

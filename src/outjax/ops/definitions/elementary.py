@@ -85,12 +85,21 @@ def cbrt(x: Array) -> Array:
 
 @elementwise("fma")
 def fma(x: Array, y: Array, z: Array) -> Array:
-    return x * y + z
+    """Dekker's product recovers what rounding `x * y` loses, which matters when `z` cancels it."""
+
+    def halves(value: Array) -> tuple[Array, Array]:
+        spread = value * (2.0 ** (np.finfo(value.dtype).nmant // 2 + 1) + 1)
+        high = spread - (spread - value)
+        return high, value - high
+
+    product, (x_high, x_low), (y_high, y_low) = x * y, halves(x), halves(y)
+    lost = x_high * y_high - product + x_high * y_low + x_low * y_high + x_low * y_low
+    return product + z + jnp.where(jnp.isfinite(lost), lost, 0)
 
 
 @elementwise("fmuladd")
 def fmuladd(x: Array, y: Array, z: Array) -> Array:
-    return fma(x, y, z)
+    return x * y + z
 
 
 @ops.tan.define

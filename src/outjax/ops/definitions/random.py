@@ -40,7 +40,7 @@ def _hashed_types(*operands: Type) -> list[Type]:
 threefry.infer = _hashed_types
 
 
-def _counters(count: Dim) -> Array:
+def counters(count: Dim) -> Array:
     if isinstance(count, int) and count >= 2**31:
         raise Refusal(f"{count} random numbers are too many to draw at once.")
     return lax.iota(U32, count)
@@ -48,21 +48,21 @@ def _counters(count: Dim) -> Array:
 
 def _word_pairs(keys: Array, shape: Shape) -> tuple[Array, Array]:
     """With `jax_threefry_partitionable`: each element hashes its own position."""
-    first, second = threefry(keys[..., :1], keys[..., 1:], _ZERO, _counters(math.prod(shape)))
+    first, second = threefry(keys[..., :1], keys[..., 1:], _ZERO, counters(math.prod(shape)))
     return first.reshape(keys.shape[:-1] + shape), second.reshape(keys.shape[:-1] + shape)
 
 
 def _word_stream(keys: Array, count: Dim) -> Array:
     """Without it: the first half of the positions is hashed together with the second."""
     half = (count + 1) // 2
-    early = _counters(half)
+    early = counters(half)
     late = early + jnp.asarray(half, U32)
     late = jnp.where(late == jnp.asarray(count, U32), _ZERO, late)
     words = jnp.concatenate(threefry(keys[..., :1], keys[..., 1:], early, late), -1)
     return lax.slice_in_dim(words, 0, count, axis=-1)
 
 
-def _joined(high: Array, low: Array) -> Array:
+def joined_words(high: Array, low: Array) -> Array:
     return high.astype(U64) * np.uint64(2**32) + low.astype(U64)
 
 
@@ -107,11 +107,11 @@ def random_bits(
         raise Refusal("Several streams of random bits from one key cannot be exported.")
     if threefry_partitionable:
         first, second = _word_pairs(keys, shape)
-        return (_joined(first, second) if dtype == U64 else (first ^ second).astype(dtype),)
+        return (joined_words(first, second) if dtype == U64 else (first ^ second).astype(dtype),)
     count, batch = math.prod(shape), keys.shape[:-1]
     words = _word_stream(keys, (count * bit_width + 31) // 32)
     if dtype == U64:
-        return (_joined(*jnp.split(words, 2, -1)).reshape(batch + shape),)
+        return (joined_words(*jnp.split(words, 2, -1)).reshape(batch + shape),)
     pieces = lax.collapse(lax.bitcast_convert_type(words, dtype), len(batch))
     return (lax.slice_in_dim(pieces, 0, count, axis=-1).reshape(batch + shape),)
 
@@ -119,4 +119,4 @@ def random_bits(
 @primitive("iota_2x32_shape")
 def wide_positions(*, shape: Shape) -> tuple[Array, Array]:
     """The high and low words of each element's position."""
-    return jnp.zeros(shape, U32), _counters(math.prod(shape)).reshape(shape)
+    return jnp.zeros(shape, U32), counters(math.prod(shape)).reshape(shape)
