@@ -1,0 +1,18 @@
+"""Builds the dispatcher of `outjax.jit`. Everything else is in pyproject.toml."""
+
+import numpy
+from setuptools import Extension, setup
+
+FOLDER = "src/outjax/native/dispatch"
+
+setup(
+    ext_modules=[
+        Extension(
+            "outjax.native._dispatch",
+            sources=[f"{FOLDER}/dispatcher.c", f"{FOLDER}/kernel.c"],
+            depends=[f"{FOLDER}/dispatch.h"],
+            include_dirs=[numpy.get_include()],
+            optional=True,  # without a C compiler, calls are dispatched in Python
+        )
+    ]
+)

@@ -1,0 +1,1 @@
+"""Native calls: loop code generation, and the dispatcher behind `outjax.jit`."""

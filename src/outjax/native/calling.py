@@ -1,0 +1,124 @@
+"""Callables that take the leaves a program uses and give its results as NumPy arrays."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+
+from outjax.frontend import compat
+from outjax.frontend.importer import is_key
+from outjax.native import internals
+from outjax.native.arguments import to_numpy
+from outjax.native.memory import SLOT_BYTES
+
+try:
+    from outjax.native import _dispatch as extension  # type: ignore[attr-defined]
+except ImportError:
+    extension = None
+
+_LARGEST_COPIED_BYTES = 1 << 16
+
+
+class Specification(NamedTuple):
+    """How to call machine code. The C extension reads these fields in this order."""
+
+    address: int
+    scratch_bytes: int
+    releases_gil: bool
+    arguments: tuple[tuple[np.dtype, int], ...]  # dtype and bytes
+    results: tuple[tuple[np.dtype, tuple[int, ...]], ...]  # dtype and shape
+    template: Any
+    owner: Any  # of the code and its constants
+
+
+def result_builder(tree: Any, avals: Sequence[Any]) -> Callable[[Sequence[np.ndarray]], Any]:
+    """From a kernel's arrays to the function's result. Keys, which NumPy lacks, stay JAX's."""
+
+    def restore(array: np.ndarray, aval: Any) -> Any:
+        if is_key(aval):
+            return jax.random.wrap_key_data(array, impl=compat.key_implementation(aval.dtype))
+        return np.zeros(aval.shape, aval.dtype) if aval.dtype == jax.dtypes.float0 else array
+
+    if not any(is_key(aval) or aval.dtype == jax.dtypes.float0 for aval in avals):
+        return tree.unflatten
+    return lambda arrays: tree.unflatten(map(restore, arrays, avals))
+
+
+def _is_builtin(tree: Any) -> bool:
+    node = tree.node_data()
+    builtin = node is None or node[0] in (tuple, list, dict, type(None))
+    return builtin and all(map(_is_builtin, tree.children()))
+
+
+def kernel_caller(specification: Specification, tree: Any) -> Callable[..., Any]:
+    if extension is None:
+        return functools.partial(_call_with_ctypes, specification)
+    if specification.template == tree.unflatten and _is_builtin(tree):
+        specification = specification._replace(template=tree.unflatten(range(tree.num_leaves)))
+    return extension.Kernel(*specification, to_numpy, internals.JAX_ARRAY)
+
+
+_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p)
+
+
+def _call_with_ctypes(kernel: Specification, *leaves: Any) -> Any:
+    def address(array: np.ndarray) -> bytes:
+        return np.uint64(array.ctypes.data).tobytes()
+
+    arguments = [to_numpy(leaf, dtype) for leaf, (dtype, _) in zip(leaves, kernel.arguments)]
+    results = [np.empty(shape, dtype) for dtype, shape in kernel.results]
+    slots = [
+        x.tobytes().ljust(SLOT_BYTES) if x.nbytes <= SLOT_BYTES else address(x) for x in arguments
+    ]
+    scratch = np.empty(kernel.scratch_bytes, np.uint8)
+    _KERNEL(kernel.address)(b"".join([*slots, *map(address, results)]), scratch.ctypes.data)
+    return kernel.template(results)
+
+
+def writable(result: Any, *, is_private: bool = False) -> Any:
+    """A result of JAX's as a NumPy array. A large one that nobody else has is not copied."""
+    if isinstance(result, jax.core.Tracer) or internals.key_words(result) is not None:
+        return result
+    array = np.asarray(result)
+    if not (is_private and array.nbytes > _LARGEST_COPIED_BYTES and array.flags.c_contiguous):
+        return array.copy()
+    interface = {"version": 3, "shape": (array.nbytes,), "typestr": "|u1"}
+    memory = SimpleNamespace(
+        __array_interface__={**interface, "data": (array.ctypes.data, False)}, owner=array
+    )
+    return np.asarray(memory).view(array.dtype).reshape(array.shape)
+
+
+def xla_caller(jaxpr: Any, used: Sequence[int], tree: Any) -> Callable[..., Any]:
+    inner = compat.open_jaxpr(jaxpr)[0]
+    avals = [var.aval for var in inner.invars]
+
+    @jax.jit
+    def pruned(*leaves: Any) -> list[Any]:
+        given = dict(zip(used, leaves))
+        return jaxpr_as_fun(jaxpr)(
+            *(given[i] if i in given else jnp.zeros(x.shape, x.dtype) for i, x in enumerate(avals))
+        )
+
+    # JAX may hand back an argument, a constant or one array twice.
+    computed = {id(var) for eqn in inner.eqns for var in eqn.outvars}
+    outputs = [*map(id, inner.outvars)]
+    private = [var in computed and outputs.count(var) == 1 for var in outputs]
+
+    def call(*leaves: Any) -> Any:
+        leaves = tuple(
+            x.astype(x.dtype.newbyteorder())
+            if type(x) is np.ndarray and not x.dtype.isnative
+            else x
+            for x in leaves
+        )
+        results = zip(pruned(*leaves), private)
+        return tree.unflatten([writable(x, is_private=is_private) for x, is_private in results])
+
+    return call

@@ -1,0 +1,15 @@
+/* The hot path of outjax.jit: a Dispatcher finds the route for a call, and a Kernel runs it. */
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL outjax_numpy_api
+#include <numpy/arrayobject.h>
+#include <numpy/arrayscalars.h>
+
+extern PyTypeObject KernelType;

@@ -1,0 +1,74 @@
+"""From a traced program to the way that its calls take: a native kernel, or `jax.jit`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jax.interpreters import partial_eval
+
+from outjax.errors import UnsupportedOpError
+from outjax.frontend import compat, import_jaxpr
+from outjax.frontend.importer import type_of
+from outjax.native import calling, costs
+from outjax.native.kernel import support, write_kernel
+from outjax.native.machine import LinkError, assemble
+from outjax.native.rules import STORED
+from outjax.passes.legalise import legalise
+
+
+class Explanation(NamedTuple):
+    """The path that a signature takes, "native" or "jax.jit", and why."""
+
+    path: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.reason}"
+
+
+class Route(NamedTuple):
+    explanation: Explanation
+    used: list[int]  # the leaves that `call` takes
+    call: Callable[..., Any]
+
+
+class _LeftToXla(Exception):
+    """Carries the reason."""
+
+
+def _native_route(jaxpr: Any, tree: Any) -> Route:
+    if objection := costs.objection_to_program(jaxpr):
+        raise _LeftToXla(objection)
+    graph = legalise(import_jaxpr(jaxpr), support)
+    for node in graph.outputs:
+        if node.dtype not in STORED:
+            raise _LeftToXla(f"A native kernel cannot hold {node.dtype}.")
+    arguments, results = [*map(type_of, jaxpr.in_avals)], [*map(type_of, jaxpr.out_avals)]
+    listing = write_kernel(graph, arguments, results)
+    if objection := costs.objection_to_kernel(jaxpr, listing):
+        raise _LeftToXla(objection)
+    code, used = assemble(listing.assembly), listing.used
+    specification = calling.Specification(
+        code.address,
+        listing.scratch_bytes,
+        not listing.is_bounded or listing.work > costs.CALL_OVERHEAD,
+        tuple((x.dtype, x.size * x.dtype.itemsize) for x in map(arguments.__getitem__, used)),
+        tuple((x.dtype, x.shape) for x in results),
+        calling.result_builder(tree, jaxpr.out_avals),
+        (code, listing.constants),
+    )
+    reason = (
+        f"One kernel reads {len(used):,} of {len(arguments):,} leaves,"
+        f" with {listing.scratch_bytes:,} bytes of scratch memory."
+    )
+    return Route(Explanation("native", reason), used, calling.kernel_caller(specification, tree))
+
+
+def plan_route(jaxpr: Any, tree: Any) -> Route:
+    try:
+        return _native_route(jaxpr, tree)
+    except (_LeftToXla, UnsupportedOpError, LinkError) as objection:
+        explanation = Explanation("jax.jit", str(objection))
+    inner = compat.open_jaxpr(jaxpr)[0]
+    _, needed = partial_eval.dce_jaxpr(inner, [True] * len(inner.outvars))
+    used = [index for index, is_needed in enumerate(needed[-len(inner.invars) :]) if is_needed]
+    return Route(explanation, used, calling.xla_caller(jaxpr, used, tree))
