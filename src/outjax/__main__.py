@@ -1,0 +1,5 @@
+import sys
+
+from outjax.cli import main
+
+sys.exit(main())

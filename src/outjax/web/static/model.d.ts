@@ -1,0 +1,51 @@
+// Types of model.js, written by outjax.
+
+export type Backend = "webgpu" | "wasm";
+
+/** An array's values in row-major order. A scalar has the shape `[]`; a bool is 0 or 1. */
+export interface Tensor<Data = ArrayBufferView> {
+  data: Data;
+  shape: readonly number[];
+}
+
+export interface Port {
+  readonly name: string;
+  /** A free size is a string, such as "b" or "2*h". */
+  readonly shape: readonly (number | string)[];
+  readonly dtype: string;
+  /** "key": a PRNG key's uint32 data. "complex": real and imaginary parts on the last axis. */
+  readonly kind: "array" | "key" | "complex";
+}
+
+export type Inputs = readonly [$inputs];
+
+export interface NamedInputs {$named_inputs}
+
+export type Outputs = [$outputs];
+
+export interface Model {
+  /** Where the function runs. */
+  readonly backend: Backend;
+  readonly inputs: readonly Port[];
+  readonly outputs: readonly Port[];
+  /** Rejects with a TypeError or RangeError if the inputs do not fit the signature. */
+  run(inputs: Inputs | NamedInputs): Promise<Outputs>;
+  /** Frees the model's memory. It cannot run afterwards. */
+  release(): Promise<void>;
+}
+
+export interface LoadOptions {
+  /** "auto", the default, is WebGPU where it works and WebAssembly elsewhere. */
+  backend?: Backend | "auto";
+  /** Called with byte counts while the model and the runtime download. */
+  onProgress?: (progress: { loaded: number; total: number }) => void;
+}
+
+export function load(options?: LoadOptions): Promise<Model>;
+
+/** The signature, which is known before anything is downloaded. */
+export const inputs: readonly Port[];
+export const outputs: readonly Port[];
+
+/** The typed array that holds each dtype. */
+export const ARRAY_TYPES: Readonly<Record<string, new (length: number) => ArrayBufferView>>;
