@@ -106,6 +106,14 @@ def find_model(name):
     return paths[0].parent
 
 
+def read_tokenizer(folder):
+    return Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+
+
+def chat(tokenizer, question):
+    return np.int32([tokenizer.encode(CHAT.format(question)).ids])
+
+
 def export(model, prompt, path, **options):
     """Write both functions: to one TFLite file with one copy of the weights, or two ONNX files."""
     prefill = jax.jit(model.prefill)
@@ -197,8 +205,8 @@ def main(arguments=None):
             f"Cannot get {options.model} ({type(error).__name__}).\n"
             f"Without a network, pass --model with a folder that holds {', '.join(FILES)}."
         )
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
-    prompt = np.int32([tokenizer.encode(CHAT.format(options.prompt)).ids])
+    tokenizer = read_tokenizer(folder)
+    prompt = chat(tokenizer, options.prompt)
     if prompt.size + options.steps > options.context:
         sys.exit(f"This prompt and its answer need --context {prompt.size + options.steps}.")
 

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from outjax.errors import RunError, UsageError
 from outjax.isolation import isolated
 from outjax.quantize.numerics import Outcome, Sample, Samples
@@ -44,19 +46,23 @@ def quantize_file(
     """
     from outjax.target import Written
 
-    if calibration is None:
-        samples: Samples = {}
-    else:
-        samples = (
-            calibration if isinstance(calibration, Mapping) else {functions[0].name: calibration}
-        )
-        if not samples or not all(map(len, samples.values())):
-            raise UsageError("calibration= is empty: give at least one sample of the arguments.")
+    samples = {} if calibration is None else _by_function(calibration, functions[0].name)
     try:
         outcome = isolated(_rewrite, format, path, quantize, samples)
     except RunError as error:
         raise RunError(f"Cannot quantise {path.name} to {quantize}: {error}") from None
     return Written(outcome.operators, _notes(outcome, quantize, bool(samples)))
+
+
+def _by_function(calibration: Sequence[Sample] | Samples, first: str) -> Samples:
+    samples = calibration if isinstance(calibration, Mapping) else {first: calibration}
+    if not samples or not all(map(len, samples.values())):
+        raise UsageError("calibration= is empty: give at least one sample of the arguments.")
+    for each in samples.values():
+        for number, sample in enumerate(each):
+            if any(array.dtype.kind == "f" and np.isnan(array).any() for array in sample):
+                raise UsageError(f"Sample {number} of calibration= holds NaN, which has no range.")
+    return samples
 
 
 def _rewrite(format: str, path: Path, quantize: str, samples: Samples) -> Outcome:
