@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from outjax.errors import OutjaxError, UsageError
-from outjax.interpreting.files import Description, LoadError
+from outjax.interpreting.files import LFS_POINTER, Description, LoadError
 
 if TYPE_CHECKING:
     from outjax.loaded import LoadedFunction
@@ -24,7 +24,7 @@ _DESCRIBERS = {
     "savedmodel": "outjax.tf.loader:describe_savedmodel",
 }
 _OTHER_FILES = {
-    b"version https://git-lfs": "a Git LFS pointer, not the model. Fetch it with `git lfs pull`",
+    LFS_POINTER: "a Git LFS pointer, not the model. Fetch it with `git lfs pull`",
     b"PK\x03\x04": "a zip archive, such as a PyTorch or Keras checkpoint, not ONNX or TFLite",
     b"\x1f\x8b": "compressed with gzip. Unpack it first",
     b"\x89HDF": "an HDF5 file, not ONNX or TFLite",

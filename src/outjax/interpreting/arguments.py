@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from outjax.errors import UsageError
-from outjax.interpreting.files import ANY_SHAPE
+from outjax.interpreting.files import ANY_SHAPE, ANY_TYPE
 from outjax.interpreting.values import Value, canonical, fits, is_float, to_jax
 from outjax.ir import sizes
 from outjax.signature import Port, Signature
@@ -66,7 +66,7 @@ def _to_port(argument: Any, port: Port) -> Value:
         x = jnp.asarray(argument) if traced else np.asarray(argument)
     if port.kind == "complex":
         x = jnp.stack([jnp.real(x), jnp.imag(x)], axis=-1)
-    dtype = np.dtype(port.dtype)
+    dtype = np.dtype(x.dtype if port.dtype == ANY_TYPE else port.dtype)
     is_whole = x.dtype == bool or jnp.issubdtype(x.dtype, jnp.integer)
     converts = (is_whole and dtype.kind != "b") or (is_float(x.dtype) and dtype.kind == "c")
     if not (x.dtype == dtype or converts or (is_float(x.dtype) and is_float(dtype))):
@@ -138,8 +138,9 @@ def _record_class(name: str, fields: tuple[str, ...]) -> Any:
 
 def _from_port(value: Value, port: Port) -> jax.Array:
     x = to_jax(value)
-    if x.dtype != canonical(port.dtype):
-        x = x.astype(canonical(port.dtype))
+    dtype = canonical(x.dtype if port.dtype == ANY_TYPE else port.dtype)
+    if x.dtype != dtype:
+        x = x.astype(dtype)
     if port.kind == "key":
         return jax.random.wrap_key_data(x, impl="threefry2x32")
     return jax.lax.complex(x[..., 0], x[..., 1]) if port.kind == "complex" else x

@@ -1,7 +1,7 @@
 """What can be said of a model file without running it. Imports no JAX."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from outjax.errors import OutjaxError, UnsupportedOpError
@@ -13,6 +13,9 @@ MAX_NESTING = 24
 # What a foreign file's port has for a size without a name, and for a shape of unknown rank.
 ANY_SIZE = "?"
 ANY_SHAPE = ("...",)
+ANY_TYPE = "any"  # ONNX lets an output go without a type
+
+LFS_POINTER = b"version https://git-lfs"
 
 
 class LoadError(OutjaxError):
@@ -32,6 +35,19 @@ def foreign_signature(inputs: Sequence[Port], outputs: Sequence[Port]) -> Signat
     """One argument for each input; one array or a tuple as the result."""
     results = 0 if len(outputs) == 1 else {"tuple": list(range(len(outputs)))}
     return Signature(tuple(inputs), tuple(outputs), {"tuple": list(range(len(inputs)))}, results)
+
+
+def entry_points(signatures: Mapping[str, Signature]) -> dict[str, Signature]:
+    gradients = {signature.gradient for signature in signatures.values()}
+    return {name: signature for name, signature in signatures.items() if name not in gradients}
+
+
+def describes(signature: Signature, inputs: Sequence[Port], outputs: Sequence[Port]) -> bool:
+    """Whether metadata still fits a graph. A tool that edits one leaves the other as it was."""
+    return all(
+        [port.name for port in recorded] == [port.name for port in actual]
+        for recorded, actual in ((signature.inputs, inputs), (signature.outputs, outputs))
+    )
 
 
 def check_nesting(depth: int) -> None:

@@ -21,6 +21,7 @@ Value: TypeAlias = Any
 
 # Larger arrays are left to JAX, so that a broadcast or a dequantised weight is not stored.
 _LARGEST_FOLDED = 1024
+NEEDS_X64 = 'Turn on 64-bit types: jax.config.update("jax_enable_x64", True)'
 
 
 class NeedsValue(Refusal):
@@ -110,7 +111,7 @@ def to_jax(value: Value) -> Array:
         largest = max(numbers(value[np.isfinite(value)]), key=abs)
         raise Refusal(
             f"needs the {value.dtype} value {largest}, which does not fit in {dtype}",
-            'Turn on 64-bit types: jax.config.update("jax_enable_x64", True)',
+            NEEDS_X64,
         )
     return jnp.asarray(value.astype(dtype, copy=False))
 
@@ -156,7 +157,7 @@ def apply_rule(
         with contextlib.suppress(Undecided), np.errstate(all="ignore"):
             return call(operands)
     # Only `cast` makes a 64-bit array while x64 is off; what is computed from it stays wide.
-    with jax.enable_x64(True) if any(map(_is_wide, data)) else contextlib.nullcontext():
+    with jax.enable_x64(True) if any(map(_is_wide, operands)) else contextlib.nullcontext():
         return call([x if index in raw else to_jax(x) for index, x in enumerate(operands)])
 
 

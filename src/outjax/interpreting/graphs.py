@@ -1,0 +1,225 @@
+"""A file's graph as a list of steps, and the interpreter that runs it."""
+
+import functools
+import inspect
+import random
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from outjax.interpreting.files import LoadError, check_nesting
+from outjax.interpreting.values import (
+    NeedsValue,
+    Value,
+    apply_rule,
+    blaming,
+    is_known,
+    is_small,
+    numbers,
+)
+
+Key: TypeAlias = Hashable  # names a tensor; `None` is an operand that was left out
+Scope: TypeAlias = MutableMapping[Key, Value]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Functions that call each other many times can describe far more work than their file holds.
+MAX_STEPS = 2_000_000
+
+
+@dataclass(frozen=True)
+class Rule:
+    """An operator: a function of its operands, with its attributes as keywords."""
+
+    function: Callable[..., Any]
+    folds: bool = False  # it also computes with NumPy arrays
+    static: Sequence[int] = ()  # operands that give shapes, and so must be known
+    raw: Sequence[int] = ()  # other operands that it takes unconverted
+    affine: bool = False  # on integers it only moves, adds or subtracts elements
+
+    @functools.cached_property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.function).parameters
+
+    def takes(self, attribute: str) -> bool:
+        kinds = [parameter.kind for parameter in self.parameters.values()]
+        return attribute in self.parameters or inspect.Parameter.VAR_KEYWORD in kinds
+
+
+ALL_OPERANDS = range(2**31)
+
+
+class Rules(dict[str, Rule]):
+    def add(self, *names: str, **options: Any) -> Callable[[_Function], _Function]:
+        def register(function: _Function) -> _Function:
+            self.update(dict.fromkeys(names, Rule(function, **options)))
+            return function
+
+        return register
+
+
+@dataclass(frozen=True)
+class Step:
+    label: str  # for errors
+    rule: Rule
+    inputs: tuple[Key, ...]
+    outputs: tuple[Key, ...]
+    attributes: Mapping[str, Any]  # a `Graph` among them reaches the rule as a `Closure`
+    details: Any = None  # whatever else the format's rules need to know
+
+    @functools.cached_property
+    def graphs(self) -> dict[str, "Graph"]:
+        return {name: item for name, item in self.attributes.items() if isinstance(item, Graph)}
+
+    @functools.cached_property
+    def reads(self) -> set[Key]:
+        return {*self.inputs}.union(*(graph.free for graph in self.graphs.values())) - {None}
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: tuple[Key, ...]
+    outputs: tuple[Key, ...]
+    steps: tuple[Step, ...]
+    constants: Mapping[Key, np.ndarray] = field(default_factory=dict)
+    weight_names: Mapping[Key, str] = field(default_factory=dict)  # constants that may be replaced
+
+    def __post_init__(self) -> None:
+        check_nesting(self.depth)
+        if self.size > MAX_STEPS:
+            raise LoadError(f"its functions expand to more than {MAX_STEPS:,} operators")
+
+    @property
+    def children(self) -> list["Graph"]:
+        return [graph for step in self.steps for graph in step.graphs.values()]
+
+    @functools.cached_property
+    def depth(self) -> int:
+        return max((child.depth + 1 for child in self.children), default=0)
+
+    @functools.cached_property
+    def size(self) -> int:
+        return len(self.steps) + sum(child.size for child in self.children)
+
+    @functools.cached_property
+    def producers(self) -> dict[Key, Step]:
+        return {key: step for step in self.steps for key in step.outputs if key is not None}
+
+    @functools.cached_property
+    def free(self) -> set[Key]:
+        """What it reads before defining it, and so takes from the graphs around it."""
+        defined, free = {*self.inputs, *self.constants}, set()
+        for step in self.steps:
+            free |= step.reads - defined
+            defined.update(step.outputs)
+        return free | (set(self.outputs) - defined - {None})
+
+    def run(self, weights: Mapping[str, Value], inputs: Sequence[Value]) -> list[Value]:
+        return Closure(self, weights)(*inputs)
+
+    def computing(self, outputs: Iterable[Key]) -> "Graph":
+        """This graph with only the steps that `outputs` need."""
+        needed, steps = set(outputs) - {None}, []
+        for step in reversed(self.steps):
+            if not needed.isdisjoint(step.outputs):
+                steps.append(step)
+                needed |= step.reads
+        return replace(self, steps=tuple(reversed(steps)))
+
+
+@dataclass(frozen=True)
+class Closure:
+    """A graph with the weights, and the values of the graphs around it."""
+
+    graph: Graph
+    weights: Mapping[str, Value]
+    outer: Scope = field(default_factory=dict)
+
+    def __call__(self, *inputs: Value) -> list[Value]:
+        scope = self._scope(inputs)
+        for step in self.graph.steps:
+            scope.update(zip(step.outputs, Context(step, self, scope).apply()))
+        return [None if key is None else scope[key] for key in self.graph.outputs]
+
+    def foresee(self, *inputs: Value) -> list[Value]:
+        """The outputs that NumPy can tell from the known inputs, and `None` for the others."""
+        scope = self._scope(inputs)
+        for step in self.graph.steps:
+            operands = [scope.get(key) for key in step.reads]
+            if step.rule.folds and all(is_known(x) and is_small(x.shape) for x in operands):
+                scope.update(zip(step.outputs, Context(step, self, scope).apply()))
+        return [x if is_known(x := scope.get(key)) else None for key in self.graph.outputs]
+
+    def keeping(self, positions: Iterable[int]) -> "Closure":
+        outputs = [self.graph.outputs[position] for position in positions]
+        return replace(self, graph=self.graph.computing(outputs))
+
+    def _scope(self, inputs: Sequence[Value]) -> Scope:
+        graph = self.graph
+        if len(inputs) != len(graph.inputs):
+            raise LoadError(f"a graph takes {len(graph.inputs)} inputs but is given {len(inputs)}")
+        scope = {key: self.outer.get(key) for key in graph.free} | dict(graph.constants)
+        for key, name in graph.weight_names.items():
+            scope[key] = self.weights.get(name, scope[key])
+        return scope | dict(zip(graph.inputs, inputs))
+
+
+@dataclass(frozen=True)
+class Context:
+    """A step as it runs. A rule that has the keyword `context` is given it."""
+
+    step: Step
+    closure: Closure
+    scope: Scope
+
+    def apply(self) -> list[Value]:
+        step, rule = self.step, self.step.rule
+        keywords = dict(step.attributes)
+        for name, graph in step.graphs.items():
+            keywords[name] = Closure(graph, self.closure.weights, self.scope)
+        if "context" in rule.parameters:
+            keywords["context"] = self
+        with blaming(step.label):
+            operands = [None if key is None else self.scope[key] for key in step.inputs]
+            raw = [i for i in range(len(operands)) if i in rule.static or i in rule.raw]
+            function = functools.partial(rule.function, **keywords)
+            results = apply_rule(function, operands, folds=rule.folds, raw=raw)
+            if any(key is not None for key in step.outputs[len(results) :]):
+                raise ValueError(f"it has {len(results)} outputs, not {len(step.outputs)}")
+            return results
+
+    def wants(self, position: int) -> bool:
+        outputs = self.step.outputs
+        return position < len(outputs) and outputs[position] is not None
+
+    def distance(self, start: int, end: int) -> list[Any]:
+        """One operand minus another, where both are traced but move together, as i and i + 2."""
+        distances = []
+        for seed in range(3):
+            trial = ChainMap[Key, Value]({}, self.scope)
+            draw = random.Random(seed)
+            first, last = (self._tried(self.step.inputs[i], trial, draw) for i in (start, end))
+            distances.append([b - a for a, b in zip(numbers(first), numbers(last), strict=True)])
+        if any(other != distances[0] for other in distances):
+            raise NeedsValue
+        return distances[0]
+
+    def _tried(self, key: Key, trial: Scope, draw: random.Random) -> Value:
+        """A traced value, recomputed with random numbers for whatever is not affine."""
+        value, step = trial[key], self.closure.graph.producers.get(key)
+        if is_known(value):
+            return value
+        if not is_small(value.shape) or value.dtype.kind not in "iu":
+            raise NeedsValue
+        operands = {read: trial[read] for read in step.reads} if step else {}
+        narrow = all(x.dtype.kind in "iu" and is_small(x.shape) for x in operands.values())
+        if step and step.rule.affine and narrow:
+            for read in operands:
+                self._tried(read, trial, draw)
+            trial.update(zip(step.outputs, Context(step, self.closure, trial).apply()))
+        else:
+            drawn = [draw.randrange(1 << 20) for _ in range(value.size)]
+            trial[key] = np.reshape(drawn, value.shape)
+        return trial[key]

@@ -1,0 +1,187 @@
+"""Elementwise operators and casts."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from outjax.errors import Refusal
+from outjax.interpreting import arithmetic
+from outjax.interpreting.graphs import ALL_OPERANDS, Context, Rule
+from outjax.interpreting.values import (
+    Value,
+    cast,
+    dtype_of,
+    is_float,
+    namespace,
+    number,
+    to_jax,
+)
+from outjax.onnx.loader.reading import dtype_of_code
+from outjax.onnx.loader.table import rules
+
+_IN_NUMPY = {
+    "Abs": "abs",
+    "Add": "add",
+    "And": "logical_and",
+    "BitwiseAnd": "bitwise_and",
+    "BitwiseNot": "bitwise_not",
+    "BitwiseOr": "bitwise_or",
+    "BitwiseXor": "bitwise_xor",
+    "Ceil": "ceil",
+    "Equal": "equal",
+    "Floor": "floor",
+    "Greater": "greater",
+    "GreaterOrEqual": "greater_equal",
+    "IsNaN": "isnan",
+    "Less": "less",
+    "LessOrEqual": "less_equal",
+    "Mul": "multiply",
+    "Neg": "negative",
+    "Not": "logical_not",
+    "Or": "logical_or",
+    "Reciprocal": "reciprocal",
+    "Round": "rint",
+    "Sign": "sign",
+    "Sqrt": "sqrt",
+    "Sub": "subtract",
+    "Xor": "logical_xor",
+}
+for _operator, _name in _IN_NUMPY.items():
+    _affine = _name in ("add", "subtract", "multiply", "negative")
+    rules[_operator] = Rule(arithmetic.elementwise(_name), folds=True, affine=_affine)
+
+_UNARY: dict[str, Callable[[Array], Array]] = {
+    "Acos": jnp.arccos,
+    "Acosh": jnp.arccosh,
+    "Asin": jnp.arcsin,
+    "Asinh": jnp.arcsinh,
+    "Atan": jnp.arctan,
+    "Atanh": jnp.arctanh,
+    "Cos": jnp.cos,
+    "Cosh": jnp.cosh,
+    "Erf": lax.erf,
+    "Exp": jnp.exp,
+    "Expm1": jnp.expm1,
+    "HardSwish": jax.nn.hard_swish,
+    "Log": jnp.log,
+    "Log1p": jnp.log1p,
+    "Mish": jax.nn.mish,
+    "Relu": jax.nn.relu,
+    "Sigmoid": jax.nn.sigmoid,
+    "Sin": jnp.sin,
+    "Sinh": jnp.sinh,
+    "Softplus": jax.nn.softplus,
+    "Softsign": jax.nn.soft_sign,
+    "Tan": jnp.tan,
+    "Tanh": jnp.tanh,
+}
+rules.update({name: Rule(function) for name, function in _UNARY.items()})
+
+rules["Div"] = Rule(arithmetic.divide, folds=True)
+rules["Pow"] = Rule(arithmetic.power, folds=True, raw=ALL_OPERANDS)
+rules["Max"] = Rule(functools.partial(arithmetic.extreme, "maximum"), folds=True, raw=ALL_OPERANDS)
+rules["Min"] = Rule(functools.partial(arithmetic.extreme, "minimum"), folds=True, raw=ALL_OPERANDS)
+rules["Where"] = Rule(lambda *operands: namespace(*operands).where(*operands), folds=True)
+rules["Sum"] = Rule(lambda *operands: functools.reduce(jnp.add, operands))
+rules["Mean"] = Rule(lambda *operands: functools.reduce(jnp.add, operands) / len(operands))
+rules["PRelu"] = Rule(lambda x, slope: jnp.where(x >= 0, x, slope * x))
+rules["LeakyRelu"] = Rule(lambda x, *, alpha=0.01: jax.nn.leaky_relu(x, alpha))
+rules["Elu"] = Rule(lambda x, *, alpha=1.0: jax.nn.elu(x, alpha))
+rules["Celu"] = Rule(lambda x, *, alpha=1.0: jax.nn.celu(x, alpha))
+rules["ThresholdedRelu"] = Rule(lambda x, *, alpha=1.0: jnp.where(x > alpha, x, 0))
+rules["Gelu"] = Rule(lambda x, *, approximate="none": jax.nn.gelu(x, approximate == "tanh"))
+
+
+@rules.add("Selu")
+def _(x: Array, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Array:
+    return gamma * jax.nn.elu(x, alpha)
+
+
+@rules.add("HardSigmoid")
+def _(x: Array, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
+    if (np.float32(alpha), beta) == (np.float32(1 / 6), 0.5):
+        return jax.nn.hard_sigmoid(x)
+    return jnp.clip(alpha * x + beta, 0, 1)
+
+
+@rules.add("Swish")
+def _(x: Array, *, alpha: float = 1.0) -> Array:
+    return jax.nn.silu(x) if alpha == 1 else x * jax.nn.sigmoid(alpha * x)
+
+
+@rules.add("Clip", folds=True, raw=ALL_OPERANDS)
+def _(x: Value, min: Value = None, max: Value = None) -> Value:
+    return arithmetic.clip(
+        x, *(np.array(b, x.dtype) if isinstance(b, float) else b for b in (min, max))
+    )
+
+
+@rules.add("Mod", folds=True)
+def _(x: Value, y: Value, *, fmod: int = 0) -> Value:
+    if fmod:
+        return arithmetic.remainder(x, y)
+    result = arithmetic.compute("mod", x, y)
+    return namespace(x, y).copysign(result, y) if is_float(x.dtype) else result
+
+
+@rules.add("BitShift", folds=True)
+def _(x: Value, amount: Value, *, direction: str) -> Value:
+    return arithmetic.compute("left_shift" if direction == "LEFT" else "right_shift", x, amount)
+
+
+@rules.add("IsInf")
+def _(x: Array, *, detect_negative: int = 1, detect_positive: int = 1) -> Array:
+    return jnp.isinf(x) & jnp.where(x > 0, bool(detect_positive), bool(detect_negative))
+
+
+@rules.add("Dropout", static=(1, 2))
+def _(
+    x: Array, ratio: Value = 0.5, training: Value = None, *, seed: int = 0, context: Context
+) -> list[Array]:
+    if training is not None and number(training) and (ratio is None or number(ratio)):
+        raise Refusal("draws random numbers in training mode")
+    return [x, jnp.ones(x.shape, bool)] if context.wants(1) else [x]
+
+
+def _to_powers_of_two(x: Array, saturate: int, round_mode: str) -> Array:
+    """The type float8e8m0 holds only a biased exponent."""
+    bits = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32) & 0x7FFFFFFF
+    carry = {"up": (1 << 23) - 1, "nearest": 1 << 22, "down": 0}[round_mode]
+    exponent = (bits >> 23) + (((bits & 0x7FFFFF) + carry) >> 23)
+    exponent = jnp.where(jnp.isnan(x), 255, jnp.minimum(exponent, 254 if saturate else 255))
+    return lax.bitcast_convert_type(exponent.astype(jnp.uint8), jnp.float8_e8m0fnu)
+
+
+def convert(x: Value, dtype: Any, saturate: int = 1, round_mode: str = "up") -> Value:
+    if dtype_of(x) == dtype:
+        return x
+    if dtype.name.startswith("float6"):
+        raise Refusal(f"needs the type {dtype}, which JAX cannot compute with")
+    if dtype.name == "float8_e8m0fnu":
+        return _to_powers_of_two(to_jax(x), saturate, round_mode)
+    if dtype.name.startswith("float8") and saturate:
+        largest = float(jnp.finfo(dtype).max)
+        x = jnp.clip(to_jax(x).astype(jnp.float32), -largest, largest)
+    if dtype.name in ("int4", "uint4", "int2", "uint2"):
+        x = cast(x, np.int32)  # so that it wraps
+    return cast(x, dtype)
+
+
+@rules.add("Cast", folds=True, affine=True)
+def _(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    return convert(x, dtype_of_code(to), saturate, round_mode)
+
+
+@rules.add("CastLike", folds=True, raw=(1,))
+def _(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    return convert(x, np.dtype(dtype_of(like)), saturate, round_mode)
+
+
+@rules.add("BitCast", raw=(0,))
+def _(x: Value, *, to: int) -> Value:
+    return arithmetic.bitcast(x, dtype_of_code(to))

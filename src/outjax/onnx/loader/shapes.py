@@ -1,0 +1,156 @@
+"""Operators that make, measure and rearrange tensors."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from outjax.interpreting import shapes
+from outjax.interpreting.graphs import Context, Rule
+from outjax.interpreting.values import (
+    Value,
+    canonical,
+    from_sizes,
+    namespace,
+    numbers,
+    to_jax,
+)
+from outjax.onnx.loader.reading import dtype_of_code
+from outjax.onnx.loader.table import rules
+
+rules["Shape"] = Rule(lambda x, *, start=0, end=None: from_sizes(x.shape[start:end]), raw=(0,))
+rules["Size"] = Rule(lambda x: from_sizes([math.prod(x.shape)]).reshape(()), raw=(0,))
+rules["Transpose"] = Rule(lambda x, *, perm=None: x.transpose(perm), folds=True)
+rules["Tile"] = Rule(lambda x, repeats: shapes.tile(x, numbers(repeats)), folds=True, static=(1,))
+rules["Range"] = Rule(
+    lambda start, limit, delta, *, stash_type=1, context: shapes.arange(
+        start, limit, delta, context
+    ),
+    static=(0, 1, 2),
+)
+
+
+@rules.add("Reshape", folds=True, static=(1,), affine=True)
+def _(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+    sizes = enumerate(numbers(shape))
+    return shapes.reshape(x, [x.shape[i] if n == 0 and not allowzero else n for i, n in sizes])
+
+
+@rules.add("Flatten", folds=True)
+def _(x: Value, *, axis: int = 1) -> Value:
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+@rules.add("Squeeze", folds=True, static=(1,), affine=True)
+def _(x: Value, axes: Value = None) -> Value:
+    return x.squeeze(None if axes is None else tuple(numbers(axes)) or None)
+
+
+@rules.add("Unsqueeze", folds=True, static=(1,), affine=True)
+def _(x: Value, axes: Value) -> Value:
+    return namespace(x).expand_dims(x, tuple(numbers(axes)))
+
+
+@rules.add("Concat", folds=True, affine=True)
+def _(*operands: Value, axis: int) -> Value:
+    return namespace(*operands).concatenate(operands, axis)
+
+
+@rules.add("Split", folds=True, static=(1,))
+def _(
+    x: Value, split: Value = None, *, axis: int = 0, num_outputs: int = 0, context: Context
+) -> list[Value]:
+    if split is not None:
+        return shapes.split(x, numbers(split), axis)
+    count, size = len(context.step.outputs), x.shape[axis]
+    each = (size + count - 1) // count
+    return shapes.split(x, [each] * (count - 1) + [size - each * (count - 1)], axis)
+
+
+@rules.add("Expand", folds=True, static=(1,))
+def _(x: Value, shape: Value) -> Value:
+    return shapes.broadcast_to(x, jnp.broadcast_shapes(x.shape, tuple(numbers(shape))))
+
+
+@rules.add("ConstantOfShape", folds=True, static=(0,))
+def _(shape: Value, *, value: Value = None) -> Value:
+    fill = np.zeros((), np.float32) if value is None else value.reshape(())
+    return shapes.broadcast_to(fill, numbers(shape))
+
+
+@rules.add("EyeLike", raw=(0,))
+def _(x: Value, *, dtype: int = 0, k: int = 0) -> Array:
+    return jnp.eye(*x.shape, k, canonical(dtype_of_code(dtype) if dtype else x.dtype))
+
+
+@rules.add("Trilu", raw=(1,))
+def _(x: Array, k: Value = None, *, upper: int = 1) -> Array:
+    offset = 0 if k is None else to_jax(k).reshape(())
+    rows, columns = jnp.arange(x.shape[-2])[:, None], jnp.arange(x.shape[-1])
+    kept = columns - rows >= offset if upper else columns - rows <= offset
+    return jnp.where(kept, x, jnp.zeros((), x.dtype))
+
+
+@rules.add("Slice", folds=True, static=(1, 2, 3, 4), affine=True)
+def _(
+    x: Value,
+    starts: Value,
+    ends: Value,
+    axes: Value = None,
+    steps: Value = None,
+    *,
+    context: Context,
+) -> Value:
+    count = len(starts)
+    axes = range(count) if axes is None else numbers(axes)
+    steps = [1] * count if steps is None else numbers(steps)
+    if any(isinstance(bound, jax.core.Tracer) for bound in (starts, ends)):
+        return shapes.moving_slice(x, axes, starts, context.distance(1, 2), steps)
+    for axis, start, end, step in zip(axes, numbers(starts), numbers(ends), steps, strict=True):
+        if step < 0 and isinstance(start, int) and start < 0:
+            start = jax.core.max_dim(start + x.shape[axis], 0)  # Python would give nothing
+        x = shapes.slice_axis(x, axis, start, end, step)
+    return x
+
+
+@rules.add("Pad", static=(1, 3))
+def _(
+    x: Array, pads: Value, value: Value = None, axes: Value = None, *, mode: str = "constant"
+) -> Array:
+    amounts, widths = numbers(pads), [(0, 0)] * x.ndim
+    chosen = range(x.ndim) if axes is None else numbers(axes)
+    for axis, low, high in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
+        widths[axis] = (low, high)
+    if mode == "constant":
+        return shapes.pad(
+            x, widths, None if value is None or not np.size(value) else jnp.asarray(value)
+        )
+    least, most = jax.core.min_dim, jax.core.max_dim
+    cropped = shapes.pad(x, [(least(low, 0), least(high, 0)) for low, high in widths], None)
+    return jnp.pad(cropped, [(most(low, 0), most(high, 0)) for low, high in widths], mode)
+
+
+@rules.add("DepthToSpace")
+def _(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
+    n, c, h, w = x.shape
+    depth = c // blocksize**2
+    if mode == "DCR":
+        blocks = x.reshape(n, blocksize, blocksize, depth, h, w).transpose(0, 3, 4, 1, 5, 2)
+    else:
+        blocks = x.reshape(n, depth, blocksize, blocksize, h, w).transpose(0, 1, 4, 2, 5, 3)
+    return blocks.reshape(n, depth, h * blocksize, w * blocksize)
+
+
+@rules.add("SpaceToDepth")
+def _(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
+    n, c, h, w = x.shape
+    blocks = x.reshape(n, c, h // blocksize, blocksize, w // blocksize, blocksize)
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    return blocks.transpose(order).reshape(n, c * blocksize**2, h // blocksize, w // blocksize)
+
+
+@rules.add("ReverseSequence")
+def _(x: Array, lengths: Array, *, batch_axis: int = 1, time_axis: int = 0) -> Array:
+    return shapes.reverse_sequences(x, lengths, time_axis, batch_axis)
