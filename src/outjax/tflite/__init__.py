@@ -1,0 +1,1 @@
+"""TFLite files: written directly as flatbuffers, and run in LiteRT."""

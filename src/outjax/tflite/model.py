@@ -1,0 +1,72 @@
+"""A TFLite model in memory. Tensors and operators refer to each other; the file numbers them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from outjax.errors import Source
+from outjax.ir import Data, Shape, Type
+
+
+@dataclass(eq=False, slots=True)
+class Tensor:
+    type: Type
+    data: Data | None = None
+    producer: "Operator | None" = None
+    name: str = ""
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.type.dtype
+
+
+@dataclass(eq=False, slots=True)
+class Operator:
+    """A builtin. `options` has the schema's fields in snake case.
+
+    Where the file holds a number, an option is a subgraph, a dtype or the name of an enum's member.
+    """
+
+    name: str
+    inputs: Sequence[Tensor | None]
+    outputs: Sequence[Tensor]
+    options: dict[str, Any]
+    source: Source | None
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return [tensor for tensor in self.inputs if tensor]
+
+    @property
+    def callees(self) -> list["Subgraph"]:
+        return [value for value in self.options.values() if isinstance(value, Subgraph)]
+
+
+@dataclass(eq=False)
+class Subgraph:
+    name: str
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    operators: Sequence[Operator]
+    # The free sizes that the file has before any input is resized.
+    default_sizes: dict[str, int] = field(default_factory=dict)
+
+    def nested(self) -> Iterator["Subgraph"]:
+        """The subgraphs that this one calls, directly or not."""
+        for operator in self.operators:
+            for callee in operator.callees:
+                yield callee
+                yield from callee.nested()
+
+
+def all_subgraphs(entries: Sequence[Subgraph]) -> list[Subgraph]:
+    """Entry points first, as LiteRT's plain API runs subgraph 0."""
+    return list(
+        dict.fromkeys([*entries, *(inner for entry in entries for inner in entry.nested())])
+    )

@@ -1,0 +1,16 @@
+"""The rules that write ops as LiteRT builtins. They list only the kernels that are exact."""
+
+from outjax.tflite.rules import (  # noqa: F401 - each module adds its rules to the table
+    activations,
+    arithmetic,
+    control,
+    images,
+    indexing,
+    mended,
+    products,
+    reductions,
+    shapes,
+)
+from outjax.tflite.rules.table import rules
+
+__all__ = ["rules"]

@@ -1,0 +1,76 @@
+"""Activation functions, fused into the operator before them where it has a place for one."""
+
+from outjax import ops
+from outjax.ir import Node
+from outjax.passes.support import requires
+from outjax.tflite.model import Tensor
+from outjax.tflite.rules.table import emit_as, floats, rules
+from outjax.tflite.writer import Writer
+
+_FUSES_ACTIVATION = {
+    *("ADD", "SUB", "MUL", "FULLY_CONNECTED", "AVERAGE_POOL_2D", "MAX_POOL_2D"),
+    *("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"),
+}
+
+
+def activated(out: Writer, x: Node, activation: str) -> Tensor | None:
+    """The operator that gives `x`, written again with the activation, if it can take one."""
+    producer = out.own_producer(x)
+    if producer and producer.name == "RESHAPE":  # as round a convolution with one axis
+        producer = out.own_producer(x, producer.operands[0])
+    if not producer or producer.name not in _FUSES_ACTIVATION:
+        return None
+    if "fused_activation_function" in producer.options:
+        return None
+    options = {**producer.options, "fused_activation_function": activation}
+    fused = out.builtin(producer.name, producer.inputs, producer.outputs[0].type, **options)
+    return out.reshape(fused, x.shape)
+
+
+@rules.emits(ops.relu, ops.relu6, when=floats)
+def _(out: Writer, node: Node) -> Tensor:
+    name = node.op.name.upper()
+    return activated(out, node.inputs[0], name) or out.elementwise(name, *node.inputs)
+
+
+emit_as({ops.hard_swish: "HARD_SWISH"}, floats)
+emit_as({ops.elu: "ELU"}, floats & requires("alpha 1", lambda node: node.attrs["alpha"] == 1))
+
+
+@rules.emits(ops.gelu, when=floats)
+def _(out: Writer, node: Node) -> Tensor:
+    return out.elementwise("GELU", *node.inputs, approximate=node.attrs["approximate"])
+
+
+@rules.emits(ops.leaky_relu, when=floats & requires("a slope", lambda node: node.attrs["slope"]))
+def _(out: Writer, node: Node) -> Tensor:
+    return out.elementwise("LEAKY_RELU", *node.inputs, alpha=node.attrs["slope"])
+
+
+@rules.emits(ops.elu, when=floats)
+def _(out: Writer, node: Node) -> Tensor:
+    [x] = node.inputs
+    below = out.elementwise("ELU", out.elementwise("MINIMUM", 0, x))
+    scaled = out.elementwise("MUL", below, node.attrs["alpha"])
+    return out.elementwise("ADD", out.elementwise("RELU", x), scaled)
+
+
+@rules.emits(ops.softplus, when=floats)
+def _(out: Writer, node: Node) -> Tensor:
+    """max(x, 0) + log1p(e), with e = exp(-|x|). Rounding 1 + e loses a part, which is added."""
+    [x] = node.inputs
+    small = out.elementwise("EXP", out.elementwise("MUL", out.elementwise("ABS", x), -1))
+    rounded = out.elementwise("ADD", small, 1, fused_activation_function="RELU")
+    lost = out.elementwise("SUB", small, out.elementwise("SUB", rounded, 1))
+    log1p = out.elementwise("ADD", out.elementwise("LOG", rounded), lost)
+    return out.elementwise("ADD", out.elementwise("RELU", x), log1p)
+
+
+@rules.emits(ops.softmax, ops.log_softmax, when=floats)
+def _(out: Writer, node: Node) -> Tensor:
+    """The kernels work on the last axis."""
+    order = list(range(node.rank))
+    order[node.attrs["axis"]], order[-1] = order[-1], order[node.attrs["axis"]]
+    options = {"beta": 1.0} if node.op is ops.softmax else {}
+    swapped = out.transpose(node.inputs[0], order)
+    return out.transpose(out.elementwise(node.op.name.upper(), swapped, **options), order)

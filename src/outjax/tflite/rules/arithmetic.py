@@ -1,0 +1,134 @@
+"""Elementwise ops whose kernels are exact as they stand: arithmetic, comparisons, bits, casts."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from outjax import ops
+from outjax.ir import Builder, Node, Trait
+from outjax.ir.types import BOOL, F16, F32, I8, I16, I32, I64, SIGNED, U8, U16, U32, U64, UNSIGNED
+from outjax.ops.declare import broadcast_alike, core_op
+from outjax.passes.matching import splat
+from outjax.passes.ranges import value_range
+from outjax.passes.support import dtypes, requires
+from outjax.tflite.model import Tensor
+from outjax.tflite.rules.activations import activated
+from outjax.tflite.rules.shapes import stretched
+from outjax.tflite.rules.table import (
+    STORED,
+    at_full_size,
+    emit_as,
+    few_axes,
+    floats,
+    is_number,
+    numbers,
+    rules,
+)
+from outjax.tflite.writer import Writer
+
+_booleans = dtypes(BOOL) & few_axes
+_words = dtypes(F32, I32) & few_axes
+_integers = dtypes(I32, I64) & few_axes
+_CAST = tuple(dtype for dtype in STORED if dtype != U64)
+
+
+@core_op(broadcast_alike, Trait.ELEMENTWISE, fold=np.mod)
+def floor_mod(x: Array, y: Array) -> Array:
+    return jnp.mod(x, y)
+
+
+@rules.emits(ops.mul, when=floats & requires("a square", lambda n: n.inputs[0] is n.inputs[1]))
+def _(out: Writer, node: Node) -> Tensor:
+    x = node.inputs[0]
+    producer = out.own_producer(x)
+    if producer and producer.name == "SUB" and not producer.options:
+        return out.builtin("SQUARED_DIFFERENCE", producer.inputs, node.type)
+    return out.elementwise("SQUARE", x)
+
+
+emit_as({ops.add: "ADD", ops.sub: "SUB"}, numbers)
+emit_as({ops.mul: "MUL"}, dtypes(F32, I32, I64, U32) & few_axes)
+emit_as({ops.div: "DIV", ops.absolute: "ABS", ops.sign: "SIGN"}, _words)
+emit_as({ops.neg: "NEG", floor_mod: "FLOOR_MOD"}, _integers)
+emit_as({ops.floor: "FLOOR", ops.ceil: "CEIL", ops.round_even: "ROUND"}, floats)
+emit_as({ops.power: "POW", ops.sigmoid: "LOGISTIC", ops.tanh: "TANH"}, floats)
+emit_as({ops.lt: "LESS", ops.le: "LESS_EQUAL"}, numbers)
+emit_as({ops.eq: "EQUAL", ops.ne: "NOT_EQUAL"}, dtypes(BOOL, F32, I32, I64) & few_axes)
+emit_as({ops.bit_and: "LOGICAL_AND", ops.bit_or: "LOGICAL_OR"}, _booleans)
+emit_as({ops.bit_not: "LOGICAL_NOT", ops.bit_xor: "NOT_EQUAL"}, _booleans)
+emit_as({ops.bit_xor: "BITWISE_XOR"}, dtypes(I8, I16, I32, U8, U16, U32) & few_axes)
+emit_as({ops.shift_right_arithmetic: "RIGHT_SHIFT"}, dtypes(I8, I16, I32) & few_axes)
+emit_as({ops.shift_right_logical: "RIGHT_SHIFT"}, dtypes(U8, U16, U32) & few_axes)
+emit_as({ops.bitcast: "BITCAST"}, dtypes(*STORED))
+emit_as({ops.convert: "CAST"}, dtypes(*_CAST) & requires("no uint64", lambda n: n.dtype in _CAST))
+emit_as(
+    {ops.convert: "BITCAST"},
+    requires("int64 beside uint64", lambda node: {node.data_dtype, node.dtype} == {I64, U64}),
+)
+
+
+@rules.rewrites(ops.convert)
+def _through_int64(builder: Builder, node: Node) -> Node | None:
+    [x] = node.inputs
+    if U64 in (x.dtype, node.dtype) and {x.dtype.kind, node.dtype.kind} <= set("biu"):
+        return builder.remake(node, builder(ops.convert, x, dtype=I64))
+    return None
+
+
+@rules.emits(ops.neg, when=floats)
+def _(out: Writer, node: Node) -> Tensor:
+    """XNNPACK's NEG loses the sign of zero."""
+    return out.elementwise("MUL", node.inputs[0], -1)
+
+
+@rules.emits(ops.atan2, when=floats)
+def _(out: Writer, node: Node) -> Tensor:
+    return out.builtin("ATAN2", [stretched(out, x, node.shape) for x in node.inputs], node.type)
+
+
+@rules.emits(ops.maximum, ops.minimum, when=_integers)
+def _(out: Writer, node: Node) -> Tensor:
+    x, y = sorted(node.inputs, key=is_number)
+    if node.op is ops.maximum and node.dtype == I32 and splat(y) == 0 and x.shape == node.shape:
+        return activated(out, x, "RELU") or out.elementwise(
+            "ADD", x, 0, fused_activation_function="RELU"
+        )
+    operands = [at_full_size(out, operand, node) for operand in (x, y)]
+    return out.builtin(node.op.name.upper(), operands, node.type)
+
+
+@rules.emits(ops.select, when=dtypes(BOOL, *SIGNED, *UNSIGNED, F16, F32) & few_axes)
+def _(out: Writer, node: Node) -> Tensor:
+    condition, *cases = node.inputs
+    if condition.shape != node.shape:
+        return out.builtin("SELECT_V2", node.inputs, node.type)
+    filled = [at_full_size(out, case, node) for case in cases]
+    return out.builtin("SELECT_V2", [condition, *filled], node.type)
+
+
+@rules.emits(ops.rem, when=numbers)
+def _(out: Writer, node: Node) -> Tensor:
+    """FLOOR_MOD takes the divisor's sign, so the divisor is given the dividend's."""
+    x, y = node.inputs
+    if value_range(x)[0] >= 0 and value_range(y)[0] >= 0:
+        return out.elementwise("FLOOR_MOD", x, y)
+    if node.dtype == F32:
+        size = out.elementwise("FLOOR_MOD", out.elementwise("ABS", x), out.elementwise("ABS", y))
+        return out.elementwise("MUL", size, out.elementwise("SIGN", x))
+    if node.dtype == I32:
+        return out.elementwise("SUB", x, out.elementwise("MUL", out.elementwise("DIV", x, y), y))
+    negative = [
+        out.builtin("LESS", [value, np.int64(0)], value.type.with_dtype(BOOL)) for value in (x, y)
+    ]
+    differ = out.elementwise("NOT_EQUAL", *negative)
+    divisor = out.builtin("SELECT_V2", [differ, out.elementwise("NEG", y), y], node.type)
+    return out.elementwise("FLOOR_MOD", x, divisor)
+
+
+@rules.rewrites(ops.bit_and, when=dtypes(I32, I64))
+def _low_bits_as_remainder(builder: Builder, node: Node) -> Node | None:
+    x, y = sorted(node.inputs, key=is_number)
+    mask = splat(y)
+    if mask is None or not 0 < mask < np.iinfo(node.dtype).max or mask & (mask + 1):
+        return None
+    return builder(floor_mod, x, builder(ops.add, y, 1))

@@ -1,0 +1,94 @@
+"""Gathers and scatters. LiteRT's scatters start from a fixed value, so the operand joins later."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from outjax import ops
+from outjax.frontend import expand
+from outjax.ir import Builder, Dim, Node, Type
+from outjax.ir.types import F32, I32, I64
+from outjax.ops.declare import core_op
+from outjax.passes.matching import splat
+from outjax.passes.support import dtypes, requires
+from outjax.tflite.model import Tensor
+from outjax.tflite.rules.table import COPIED, emit_as, rules
+from outjax.tflite.writer import Writer
+
+emit_as({ops.gather_nd: "GATHER_ND"}, dtypes(*COPIED))
+
+
+@rules.emits(ops.lookup, when=dtypes(*COPIED))
+def _(out: Writer, node: Node) -> Tensor:
+    return out.builtin("GATHER", node.inputs, node.type, axis=node.attrs["axis"])
+
+
+def _segmented(updates: Type, rows: Type, *, length: Dim, combine: str) -> Type:
+    return updates.with_shape((length, *updates.shape[1:]))
+
+
+@core_op(_segmented, controls=(1,))
+def segments(updates: Array, rows: Array, *, length: Dim, combine: str) -> Array:
+    """Combines by "add", "multiply" or "max", which starts finite and may skip NaN."""
+    least = (jnp.finfo if updates.dtype == F32 else jnp.iinfo)(updates.dtype).min
+    start = {"add": 0, "multiply": 1, "max": least}[combine]
+    starts = jnp.full((length, *updates.shape[1:]), start, updates.dtype)
+    return ops.scatter_rows.compute(starts, rows, updates, combine=combine)
+
+
+def _sums_wide_rows(node: Node) -> bool:
+    return node.attrs["combine"] == "add" and (node.rank > 1 or node.dtype == I64)
+
+
+@rules.emits(segments, when=dtypes(F32, I32, I64) & requires("a sum", _sums_wide_rows))
+def _(out: Writer, node: Node) -> Tensor:
+    updates, rows = node.inputs
+    operands = [out.reshape(rows, (rows.size, 1)), updates, out.sizes(node.shape)]
+    return out.builtin("SCATTER_ND", operands, node.type)
+
+
+@rules.emits(segments, when=dtypes(F32, I32))
+def _(out: Writer, node: Node) -> Tensor:
+    kind = {"add": "SUM", "multiply": "PROD", "max": "MAX"}[node.attrs["combine"]]
+    operands = [*node.inputs, out.size(node.attrs["length"])]
+    return out.builtin(f"UNSORTED_SEGMENT_{kind}", operands, node.type)
+
+
+def _set_rows(x: Array, rows: Array, updates: Array) -> Array:
+    if rows.shape[0] == 1:
+        return ops.dynamic_update_slice(x, updates, rows[0], *[jnp.int32(0)] * (x.ndim - 1))
+    last = segments(lax.iota(I32, rows.shape[0]), rows, length=x.shape[0], combine="max")
+    is_set = lax.expand_dims(last >= 0, range(1, x.ndim))
+    return jnp.where(is_set, ops.lookup(updates, jnp.maximum(last, 0), axis=0), x)
+
+
+def _largest_by_row(x: Array, rows: Array, updates: Array) -> Array:
+    largest = segments(updates, rows, length=x.shape[0], combine="max")
+    if x.dtype == F32:
+        # One sum tells the rows that hold NaN, and those with nothing above minus infinity.
+        marks = jnp.where(updates == updates, (updates > -jnp.inf).astype(F32), updates)
+        above = segments(marks, rows, length=x.shape[0], combine="add")
+        largest = jnp.where(above > 0, largest, above - jnp.inf)
+    return jnp.maximum(x, largest)
+
+
+def _extreme_rows(x: Array, rows: Array, updates: Array, *, combine: str) -> Array:
+    if combine == "max":
+        return _largest_by_row(x, rows, updates)
+    flip = jnp.negative if x.dtype == F32 else jnp.invert
+    return flip(_largest_by_row(flip(x), rows, flip(updates)))
+
+
+@rules.rewrites(ops.scatter_rows)
+def _scatter_as_segments(builder: Builder, node: Node) -> Node | list[Node] | None:
+    x, rows, updates = node.inputs
+    combine = node.attrs["combine"]
+    if combine == "set":
+        return expand(builder, _set_rows, *node.inputs)
+    if node.dtype not in (F32, I32) and (node.dtype, combine) != (I64, "add"):
+        return None
+    if combine in ("min", "max"):
+        return expand(builder, _extreme_rows, *node.inputs, combine=combine)
+    combined = builder(segments, updates, rows, length=x.shape[0], combine=combine)
+    if combine == "add" and splat(x) == 0:
+        return combined
+    return builder(ops.add if combine == "add" else ops.mul, x, combined)

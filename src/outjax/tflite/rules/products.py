@@ -1,0 +1,57 @@
+"""Matrix products. XNNPACK packs constant weights once, and others at each call."""
+
+import numpy as np
+
+from outjax import ops
+from outjax.ir import CONSTANT, Node
+from outjax.ir.types import F32
+from outjax.passes.support import constant_operand, dtypes, max_rank, requires
+from outjax.tflite.model import Tensor
+from outjax.tflite.rules.table import floats, rules
+from outjax.tflite.writer import Operand, Writer
+
+
+def constant_bias(bias: Node, channels: int) -> np.ndarray:
+    """What the kernel can add. `add_remaining_bias` adds the rest."""
+    return np.broadcast_to(bias.array if bias.op is CONSTANT else np.float32(0), (channels,))
+
+
+def add_remaining_bias(out: Writer, y: Tensor, bias: Node) -> Tensor:
+    if bias.op is CONSTANT:
+        return y
+    return out.elementwise("ADD", y, out.reshape(bias, (1,) * (len(y.shape) - 1) + (bias.size,)))
+
+
+def _fully_connected(out: Writer, node: Node, bias: Operand) -> Tensor:
+    x, weights = node.inputs[:2]
+    operands = [x, weights.array.T, bias]
+    return out.builtin("FULLY_CONNECTED", operands, node.type, keep_num_dims=node.rank > 2)
+
+
+@rules.emits(ops.linear, when=floats & constant_operand(1))
+def _(out: Writer, node: Node) -> Tensor:
+    bias = node.inputs[2]
+    added = constant_bias(bias, node.shape[-1])
+    y = _fully_connected(out, node, added if added.any() else None)
+    return add_remaining_bias(out, y, bias)
+
+
+_by_a_matrix = requires("a matrix", lambda node: node.inputs[1].rank == 2)
+
+
+@rules.emits(ops.matmul, when=floats & constant_operand(1) & _by_a_matrix)
+def _(out: Writer, node: Node) -> Tensor:
+    return _fully_connected(out, node, None)
+
+
+@rules.emits(ops.matmul, when=dtypes(F32) & max_rank(5))
+def _(out: Writer, node: Node) -> Tensor:
+    x, y = map(out.tensor, node.inputs)
+    # The kernel packs the right operand either way round, so a transpose before it may do less.
+    flipped = False
+    if y.producer and y.producer.name == "TRANSPOSE" and (order := y.producer.operands[1].data):
+        flipped = bool(order.array[-2] > order.array[-1])
+    if flipped:
+        rank = len(y.shape)
+        y = out.transpose(y, (*range(rank - 2), rank - 1, rank - 2))
+    return out.builtin("BATCH_MATMUL", [x, y], node.type, adj_y=flipped)

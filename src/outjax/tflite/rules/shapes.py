@@ -1,0 +1,172 @@
+"""Ops that rearrange elements, and those that make arrays out of sizes."""
+
+import math
+
+import numpy as np
+
+from outjax import ops
+from outjax.ir import Builder, Dim, Node, Shape, Trait, Type
+from outjax.ir.sizes import is_static, is_symbolic
+from outjax.ir.types import BOOL, F32, I32, I64, U32, is_float
+from outjax.ops.shapes import Padding, slice_limits
+from outjax.passes.support import dtypes, max_rank
+from outjax.tflite.model import Tensor
+from outjax.tflite.rules.table import COPIED, STORED, few_axes, is_number, is_positive_zero, rules
+from outjax.tflite.writer import Operand, Writer
+
+_LARGEST_STORED = 1024  # elements of a constant that could be computed instead
+_NEUTRAL = {F32: ("MUL", 1), I32: ("ADD", 0), I64: ("ADD", 0), BOOL: ("EQUAL", True)}
+
+_sliced = dtypes(*COPIED, U32) & max_rank(5)
+
+
+@rules.emits(ops.reshape, when=dtypes(*STORED))
+def _(out: Writer, node: Node) -> Tensor:
+    [x] = node.inputs
+    producer = out.own_producer(x)
+    if producer and producer.options.get("keep_dims") and x.op.has(Trait.REDUCTION):
+        kept = tuple(n for axis, n in enumerate(x.shape) if axis not in x.attrs["axes"])
+        if node.shape == kept:
+            return out.builtin(producer.name, producer.inputs, node.type, keep_dims=False)
+    return out.reshape(x, node.shape)
+
+
+@rules.emits(ops.transpose, when=dtypes(*COPIED, U32) & few_axes)
+def _(out: Writer, node: Node) -> Tensor:
+    return out.transpose(node.inputs[0], node.attrs["order"])
+
+
+def _uniform(out: Writer, shape: Shape, value: np.generic) -> Tensor:
+    if is_static(shape) and math.prod(shape) <= _LARGEST_STORED:
+        return out.tensor(np.full(shape, value))
+    return out.filled(shape, value)
+
+
+def stretched(out: Writer, operand: Operand, shape: Shape) -> Tensor:
+    """A broadcast. Arithmetic does it fifty times as fast as BROADCAST_TO, and within XNNPACK."""
+    x = out.tensor(operand)
+    if x.shape == shape:
+        return x
+    if x.dtype not in _NEUTRAL:
+        return _stretched_in_another_dtype(out, x, shape)
+    if x.data and x.type.size == 1:
+        return _uniform(out, shape, x.data.array.flat[0])
+    if x.type.size == 1 and (x.dtype != F32 or not is_static(shape)):
+        return out.filled(shape, x)
+    lengths = x.shape or (1,) * len(shape)
+    added = tuple(1 if old == new else new for old, new in zip(lengths, shape))
+    name, neutral = _NEUTRAL[x.dtype]
+    return out.elementwise(name, x, _uniform(out, added, x.dtype.type(neutral)))
+
+
+def _stretched_in_another_dtype(out: Writer, x: Tensor, shape: Shape) -> Tensor:
+    name = "CAST" if x.dtype.itemsize < 4 else "BITCAST"
+    dtype = I64 if x.dtype.itemsize == 8 else F32 if is_float(x.dtype) else I32
+    wide = stretched(out, out.builtin(name, [x], x.type.with_dtype(dtype)), shape)
+    return out.builtin(name, [wide], x.type.with_shape(shape))
+
+
+@rules.emits(ops.broadcast, when=dtypes(*STORED) & few_axes)
+def _(out: Writer, node: Node) -> Tensor:
+    return stretched(out, node.inputs[0], node.shape)
+
+
+def _from_an_end(position: Dim, length: Dim) -> Dim:
+    """A position as a constant where it can be one: counted from the end if need be."""
+    back = position - length
+    return back if is_symbolic(position) and not is_symbolic(back) and back < 0 else position
+
+
+def sliced(
+    out: Writer, x: Operand, starts: Shape, sizes: Shape, strides: tuple[int, ...]
+) -> Tensor:
+    x = out.tensor(x)
+    result = x.type.with_shape(sizes)
+    if is_static((*x.shape, *starts, *sizes)) and set(strides) == {1}:
+        return out.builtin("SLICE", [x, out.sizes(starts), out.sizes(sizes)], result)
+    begins = [_from_an_end(start, length) for start, length in zip(starts, x.shape)]
+    ends, end_mask = [], 0
+    for axis, limit in enumerate(slice_limits(starts, sizes, strides)):
+        remaining = -((starts[axis] - x.shape[axis]) // strides[axis])
+        reaches_end = remaining == sizes[axis]
+        end_mask |= reaches_end << axis
+        ends.append(0 if reaches_end else _from_an_end(limit, x.shape[axis]))
+    operands = [x, *map(out.sizes, (begins, ends, strides))]
+    return out.builtin("STRIDED_SLICE", operands, result, end_mask=end_mask)
+
+
+@rules.emits(ops.strided_slice, when=_sliced)
+def _(out: Writer, node: Node) -> Tensor:
+    return sliced(out, *node.inputs, **node.attrs)
+
+
+def _corner(out: Writer, starts: tuple[Node, ...]) -> Tensor:
+    """Scalar starts as one vector."""
+    if all(map(is_number, starts)):
+        return out.sizes(int(start.array) for start in starts)
+    return out.builtin("PACK", starts, Type((len(starts),), I32), values_count=len(starts))
+
+
+@rules.emits(ops.dynamic_slice, when=_sliced)
+def _(out: Writer, node: Node) -> Tensor:
+    x, *starts = node.inputs
+    sizes = [-1 if is_symbolic(n) and n == length else n for n, length in zip(node.shape, x.shape)]
+    return out.builtin("SLICE", [x, _corner(out, tuple(starts)), out.sizes(sizes)], node.type)
+
+
+@rules.emits(ops.dynamic_update_slice, when=dtypes(*COPIED) & max_rank(8))
+def _(out: Writer, node: Node) -> Tensor:
+    operands = [*node.inputs[:2], _corner(out, node.inputs[2:])]
+    return out.builtin("DYNAMIC_UPDATE_SLICE", operands, node.type)
+
+
+@rules.emits(ops.concat, when=dtypes(*COPIED, U32) & few_axes)
+def _(out: Writer, node: Node) -> Tensor:
+    return out.builtin("CONCATENATION", node.inputs, node.type, axis=node.attrs["axis"])
+
+
+def padded(out: Writer, operand: Operand, padding: Padding, value: Operand = None) -> Tensor:
+    x = out.tensor(operand)
+    if all(amounts == (0, 0) for amounts in padding):
+        return x
+    amounts = out.reshape(out.sizes(n for pair in padding for n in pair), (len(padding), 2))
+    result = x.type.with_shape(low + n + high for n, (low, high) in zip(x.shape, padding))
+    if value is None:
+        return out.builtin("PAD", [x, amounts], result)
+    return out.builtin("PADV2", [x, amounts, value], result)
+
+
+@rules.emits(ops.pad, when=dtypes(*COPIED) & max_rank(5))
+def _(out: Writer, node: Node) -> Tensor:
+    x, value = node.inputs
+    is_zero = is_number(value) and is_positive_zero(value.array)
+    return padded(out, x, node.attrs["padding"], None if is_zero else value)
+
+
+@rules.emits(ops.reverse, when=dtypes(*COPIED) & few_axes)
+def _(out: Writer, node: Node) -> Tensor:
+    x = out.tensor(node.inputs[0])
+    for axis in node.attrs["axes"]:  # older kernels take one axis
+        x = out.builtin("REVERSE_V2", [x, out.size(axis)], node.type)
+    return x
+
+
+def _scalar_size(out: Writer, size: Dim) -> Tensor:
+    return out.reshape(out.size(size), ())
+
+
+@rules.emits(ops.iota, when=dtypes(I32))
+def _(out: Writer, node: Node) -> Tensor:
+    if not is_symbolic(node.size) and node.size <= _LARGEST_STORED:
+        return out.tensor(np.arange(node.size, dtype=I32))
+    return out.builtin("RANGE", [_scalar_size(out, n) for n in (0, node.size, 1)], node.type)
+
+
+@rules.emits(ops.free_size, when=dtypes(I32))
+def _(out: Writer, node: Node) -> Tensor:
+    return _scalar_size(out, node.attrs["value"])
+
+
+@rules.rewrites(ops.iota, ops.free_size)
+def _count_in_int32(builder: Builder, node: Node) -> Node:
+    return builder(ops.convert, builder.remake(node, dtype=I32), dtype=node.dtype)
