@@ -48,13 +48,21 @@ def _svd_invariants(results: Arrays) -> Arrays:
     return [values, rebuilt, _gram(u), _gram(vh.swapaxes(-1, -2))]
 
 
-_INVARIANTS = {"eigh": _eigh_invariants, "svd": _svd_invariants}
+def _approx_top_k_invariants(x: np.ndarray, results: Arrays) -> Arrays:
+    """Unlike `top_k`, it takes tied elements in no particular order."""
+    values, positions = results
+    return [values, np.take_along_axis(x, positions, -1)]
 
 
 def harness_case(name: str) -> Case:
     harness = _harnesses()[name]
     arguments = harness.dyn_args_maker(np.random.RandomState(zlib.crc32(name.encode())))
-    return Case(harness.dyn_fun, tuple(arguments), _INVARIANTS.get(harness.group_name, list))
+    invariants: dict[str, Any] = {
+        "eigh": _eigh_invariants,
+        "svd": _svd_invariants,
+        "approx_top_k": lambda results: _approx_top_k_invariants(arguments[0], results),
+    }
+    return Case(harness.dyn_fun, tuple(arguments), invariants.get(harness.group_name, list))
 
 
 def _dtype_class(name: str) -> str | None:

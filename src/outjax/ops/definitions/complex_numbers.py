@@ -197,7 +197,9 @@ def _(z: Array) -> Array:
 def _(z: Array) -> Array:
     x, y = jnp.abs(z.real), z.imag
     re = 0.25 * jnp.log1p(4 * x / ((1 - x) * (1 - x) + y * y))
-    return lax.complex(with_sign_of(z.real, re), 0.5 * jnp.arctan2(2 * y, (1 - x) * (1 + x) - y * y))
+    return lax.complex(
+        with_sign_of(z.real, re), 0.5 * jnp.arctan2(2 * y, (1 - x) * (1 + x) - y * y)
+    )
 
 
 @_rule(ops.atan2)

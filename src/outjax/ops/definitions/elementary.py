@@ -191,7 +191,8 @@ def atan2pi(y: Array, x: Array) -> Array:
 @in_full_precision
 def _(x: Array) -> Array:
     # exp(|x|) itself overflows a little before the result does.
-    half = jnp.exp(jnp.abs(x) - _LOG_2)
+    root = jnp.exp(0.5 * jnp.abs(x))
+    half = 0.5 * root * root
     return half + 0.25 / half
 
 

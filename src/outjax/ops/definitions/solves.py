@@ -82,7 +82,7 @@ def swaps_to_permutation(swaps: Array, *, permutation_size: Dim) -> Array:
 @primitive("cholesky")
 @in_full_precision
 def cholesky(a: Array) -> Array:
-    """From the lower triangle. A matrix that is not positive definite gives NaN throughout."""
+    """Replaces the lower triangle. A matrix that is not positive definite gives NaN throughout."""
     if a.size == 0:
         return a
     rows, columns = grid(a)
@@ -92,10 +92,10 @@ def cholesky(a: Array) -> Array:
         column = item(a, k, -1)
         return jnp.where(columns > k, a - column / item(column, k, -2).real * adjoint(column), a)
 
-    a = repeat(a.shape[-1] - 1, eliminate, a)
-    pivots = diagonal(a).real[..., None, :]
+    reduced = repeat(a.shape[-1] - 1, eliminate, a)
+    pivots = diagonal(reduced).real[..., None, :]
     roots = jnp.sqrt(pivots)
-    factor = jnp.where(rows > columns, a / roots, jnp.where(rows == columns, roots, 0))
+    factor = jnp.where(rows > columns, reduced / roots, jnp.where(rows == columns, roots, a))
     return jnp.where(jnp.all(pivots > 0, -1, keepdims=True), factor, not_a_number(a))
 
 

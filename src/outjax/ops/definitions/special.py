@@ -1,9 +1,11 @@
 """Error and gamma functions. SciPy supplies the values that their polynomials are fitted to."""
 
+import functools
 import importlib
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -103,6 +105,13 @@ def lgamma(x: Array) -> Array:
     return jnp.where(size == jnp.inf, jnp.inf, jnp.where(x < 0, reflected, positive))
 
 
+@functools.cache
+def _digamma_of_zero_is_nan() -> bool:
+    """JAX's releases disagree."""
+    with jax.ensure_compile_time_eval():
+        return bool(np.isnan(lax.digamma(np.float32(0))))
+
+
 @elementwise("digamma")
 def digamma(x: Array) -> Array:
     start, terms = _asymptotic(x.dtype)
@@ -112,7 +121,8 @@ def digamma(x: Array) -> Array:
     series = horner([b / k for k, b in terms], inverse_square) * inverse_square
     value = jnp.log(far) - 0.5 / far - series - sum(1 / (positive + n) for n in range(start))
     value = jnp.where(x < 0, value - math.pi / tanpi(x), value)
-    return jnp.where((x < 0) & (x == jnp.floor(x)) | (x == 0), jnp.nan, value)
+    pole = (x <= 0 if _digamma_of_zero_is_nan() else x < 0) & (x == jnp.floor(x))
+    return jnp.where(pole, jnp.nan, jnp.where(x == 0, -1 / x, value))
 
 
 @elementwise("zeta")
@@ -125,7 +135,9 @@ def zeta(s: Array, q: Array) -> Array:
         correction = correction + factor * (b / math.factorial(k))
         factor = factor * (s + (k - 1)) * (s + k) / (far * far)
     weight = far**-s
-    total = sum((q + n) ** -s for n in range(direct)) + jnp.where(weight == 0, 0, weight * correction)
+    total = sum((q + n) ** -s for n in range(direct)) + jnp.where(
+        weight == 0, 0, weight * correction
+    )
     whole_s, even_s = s == jnp.floor(s), s * 0.5 == jnp.floor(s * 0.5)
     total = jnp.where((q <= 0) & (q == jnp.floor(q)), jnp.where(even_s, jnp.inf, jnp.nan), total)
     return jnp.where(s == 1, jnp.inf, jnp.where((s < 1) | ((q <= 0) & ~whole_s), jnp.nan, total))
