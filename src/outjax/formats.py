@@ -38,13 +38,20 @@ def choose_format(path: Path, format: str | None) -> str:
     return name
 
 
-def make_target(format: str, options: Mapping[str, Any]) -> "Target":
+def _target_class(format: str) -> type["Target"]:
     module, _, name = _TARGETS[format].partition(":")
-    target = getattr(importlib.import_module(module), name)
-    known = inspect.signature(target).parameters
+    return getattr(importlib.import_module(module), name)
+
+
+def target_options(format: str) -> list[str]:
+    return list(inspect.signature(_target_class(format)).parameters)
+
+
+def make_target(format: str, options: Mapping[str, Any]) -> "Target":
+    known = target_options(format)
     if unknown := [option for option in options if option not in known]:
         raise UsageError(
             f"The {format} format has no option {unknown[0]!r}."
             + (f" Its own are: {', '.join(known)}." if known else "")
         )
-    return target(**options)
+    return _target_class(format)(**options)

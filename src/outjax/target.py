@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from outjax.ir import Graph
+from outjax.ir import Graph, sizes
 from outjax.signature import Signature
 
 
@@ -24,6 +24,11 @@ class Function:
     examples: tuple[np.ndarray, ...]  # one for each input port
     title: str = ""  # the user's name for it
     description: str = ""  # its docstring
+
+    def example_sizes(self) -> dict[str, int]:
+        """The free sizes' values in the examples."""
+        shapes = [x.shape for x in self.graph.inputs]
+        return sizes.bind(shapes, lambda index, axis: self.examples[index].shape[axis])
 
 
 @dataclass

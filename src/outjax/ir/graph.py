@@ -6,7 +6,7 @@ A node is its own value. An op with several results yields a node whose results 
 
 import enum
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -183,6 +183,14 @@ class Graph:
     def uses(self) -> Counter[Node]:
         """How many nodes and outputs read each node."""
         return Counter([*(x for node in self.nodes for x in set(node.inputs)), *self.outputs])
+
+    @functools.cached_property
+    def readers(self) -> dict[Node, list[Node]]:
+        readers = defaultdict(list)
+        for node in self.nodes:
+            for x in dict.fromkeys(node.inputs):
+                readers[x].append(node)
+        return readers
 
     def walk(self) -> Iterator[Node]:
         """Every node, those of nested regions included."""

@@ -73,7 +73,7 @@ from outjax.ops.elementwise import (
     tanh,
     to_integer,
 )
-from outjax.ops.images import avg_pool, conv, conv_transpose, max_pool, resize
+from outjax.ops.images import avg_pool, conv, conv_transpose, max_pool, resize, sum_pool
 from outjax.ops.indexing import (
     bincount,
     dynamic_slice,
@@ -81,6 +81,7 @@ from outjax.ops.indexing import (
     gather_nd,
     lookup,
     one_hot,
+    scatter,
     scatter_rows,
     segment_sum,
     take,
@@ -206,6 +207,7 @@ __all__ = [
     "round_even",
     "rsqrt",
     "scan",
+    "scatter",
     "scatter_rows",
     "segment_sum",
     "select",
@@ -222,6 +224,7 @@ __all__ = [
     "sqrt",
     "strided_slice",
     "sub",
+    "sum_pool",
     "take",
     "tan",
     "tanh",

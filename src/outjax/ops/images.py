@@ -1,8 +1,8 @@
 """Convolutions, pools and resizing.
 
-Arrays are `[batch, channels, *space]`, or `[batch, *space, channels]` with `channels_last`. A kernel
-is laid out like its input, with output channels in the batch's place. A bias is `[out]` or a
-scalar. No padding is negative.
+Arrays are `[batch, channels, *space]`, or `[batch, *space, channels]` with `channels_last`. A
+kernel is laid out like its input, with output channels in the batch's place. A bias is `[out]` or
+a scalar. No padding is negative.
 """
 
 import functools
@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, core, lax
 
 from outjax.ir import Dim, Shape, Trait, Type
-from outjax.ops.declare import core_op, high_level_op
+from outjax.ops.declare import core_op, defined_op, high_level_op
 from outjax.ops.shapes import Axes, Padding
 
 
@@ -196,10 +196,21 @@ def max_pool(x: Array, **attrs: Any) -> Array:
     return functools.reduce(jnp.maximum, _pool_taps(x, -np.inf, **attrs))
 
 
+@defined_op(_pool_type)
+def sum_pool(x: Array, *, window: Shape, **attrs: Any) -> Array:
+    """Not an average scaled back up, which would spoil sums of whole numbers."""
+    last = attrs["channels_last"]
+    channels = channels_of(x.shape, last)
+    if not isinstance(channels, int):
+        return functools.reduce(jnp.add, _pool_taps(x, 0, window=window, **attrs))
+    ones = jnp.ones(image_shape(channels, 1, window, last), x.dtype)
+    return conv(x, ones, jnp.zeros((), x.dtype), groups=channels, **attrs)
+
+
 @high_level_op(_pool_type)
 def avg_pool(x: Array, *, count_padding: bool, **attrs: Any) -> Array:
     """With the attributes of `max_pool`; `count_padding` says whether padding is averaged too."""
-    total = functools.reduce(jnp.add, _pool_taps(x, 0, **attrs))
+    total = sum_pool(x, **attrs)
     if count_padding:
         return total / math.prod(attrs["window"])
     last = attrs["channels_last"]

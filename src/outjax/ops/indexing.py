@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from outjax.ir import Dim, Shape, Trait, Type
 from outjax.ir.types import I32
-from outjax.ops.declare import core_op, high_level_op, like_first
+from outjax.ops.declare import core_op, defined_op, high_level_op, like_first
 
 _MAX_RANK = 64
 
@@ -94,32 +94,42 @@ def one_hot(ids: Array, *, length: Dim, dtype: np.dtype) -> Array:
     return (ids[..., None] == lax.iota(ids.dtype, length)).astype(dtype)
 
 
-def _sum_by_bin(data: Array, bins: Array, length: Dim) -> Array:
-    """What is to be dropped goes to bin `length`."""
-    totals = jnp.zeros((length + 1, *data.shape[1:]), data.dtype)
-    return scatter_rows(totals, bins, data, combine="add")[:length]
+def _scatter_with_spare_row(x: Array, rows: Array, updates: Array, combine: str) -> Array:
+    """`rows` lie in `[0, length]`, and the last of those collects what is dropped."""
+    axis = rows.ndim - 1
+    length = x.shape[axis]
+    spare = jnp.pad(x, [(0, int(n == axis)) for n in range(x.ndim)])
+    if axis:
+        rows = rows + jnp.arange(rows.shape[0], dtype=I32)[:, None] * jnp.asarray(length + 1, I32)
+    flat = [lax.collapse(array, 0, axis + 1) for array in (spare, rows, updates)]
+    result = scatter_rows(*flat, combine=combine).reshape(spare.shape)
+    return lax.slice_in_dim(result, 0, length, axis=axis)
 
 
-@high_level_op(
-    lambda data, ids, *, length: data.with_shape((length, *data.shape[1:])), controls=(1,)
-)
+@defined_op(like_first, controls=(1,))
+def scatter(x: Array, rows: Array, updates: Array, *, combine: str) -> Array:
+    """`scatter_rows` that drops rows out of range. With `rows [batch, n]`, all have that batch."""
+    end = jnp.asarray(x.shape[rows.ndim - 1], I32)
+    rows = jnp.where(rows < 0, end, jnp.minimum(rows, end))
+    return _scatter_with_spare_row(x, rows, updates, combine)
+
+
+def _summed(data: Type, ids: Type, *, length: Dim) -> Type:
+    return data.with_shape((*ids.shape[:-1], length, *data.shape[ids.rank :]))
+
+
+@high_level_op(_summed, controls=(1,))
 def segment_sum(data: Array, ids: Array, *, length: Dim) -> Array:
-    """Over int32 `ids [n]`. Negative and large ids are dropped."""
-    end = jnp.asarray(length, I32)
-    return _sum_by_bin(data, jnp.where(ids < 0, end, jnp.minimum(ids, end)), length)
+    """Over int32 `ids [n]` or `[batch, n]`. Negative and large ids are dropped."""
+    totals = jnp.zeros(*_summed(Type.of(data), Type.of(ids), length=length))
+    return scatter(totals, ids, data, combine="add")
 
 
 @high_level_op(
     lambda ids, weights, *, length: weights.with_shape((*ids.shape[:-1], length)), controls=(0,)
 )
 def bincount(ids: Array, weights: Array, *, length: Dim) -> Array:
-    """Along the last axis of int32 `ids`. Negative ids count as 0 and large ones are dropped."""
-    bins, weights = clamp_index(ids, length), jnp.broadcast_to(weights, ids.shape)
-    if ids.ndim == 1:
-        return _sum_by_bin(weights, bins, length)
-    rows = lax.collapse(bins, 0, ids.ndim - 1)
-    count, width = rows.shape[0], length + 1
-    rows = rows + jnp.arange(count, dtype=I32)[:, None] * jnp.asarray(width, I32)
-    totals = jnp.zeros(count * width, weights.dtype)
-    totals = scatter_rows(totals, rows.ravel(), weights.ravel(), combine="add")
-    return totals.reshape(*ids.shape[:-1], width)[..., :length]
+    """Of int32 `ids [n]` or `[batch, n]`. Negative ids count as 0 and large ones are dropped."""
+    totals = jnp.zeros((*ids.shape[:-1], length), weights.dtype)
+    weights = jnp.broadcast_to(weights, ids.shape)
+    return _scatter_with_spare_row(totals, clamp_index(ids, length), weights, "add")

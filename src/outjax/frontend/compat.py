@@ -1,0 +1,71 @@
+"""Private or version-dependent access to JAX."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from types import CodeType
+from typing import Any
+
+import jax
+from jax.extend import core
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr and its constants, whether or not this release has a class for closed ones."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+
+
+def is_literal(atom: Any) -> bool:
+    return isinstance(atom, core.Literal)
+
+
+def called_jaxpr(params: Mapping[str, Any]) -> Any:
+    return next(params[key] for key in ("jaxpr", "call_jaxpr", "call", "callee") if key in params)
+
+
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are invariants, and how many carries."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    invariants, carries, _ = params["ft_in"].unpack()
+    return len(invariants), len(carries)
+
+
+def expand_hi_primitive(params: Mapping[str, Any], *arrays: Any) -> list[Any]:
+    """What a `call_hi_primitive` stands for."""
+    primitive = params["_prim"]
+    return jax.tree.leaves(primitive.expand(*jax.tree.unflatten(primitive.in_tree, arrays)))
+
+
+def without_refs(jaxpr: Any) -> Any:
+    """The jaxpr with its own mutable references turned into values."""
+    from jax._src.state import discharge
+
+    if not any(eqn.primitive.name in ("new_ref", "empty_ref") for eqn in jaxpr.eqns):
+        return jaxpr
+    try:
+        return discharge.discharge_state(jaxpr)
+    except TypeError:
+        return core.ClosedJaxpr(*discharge.discharge_state(*open_jaxpr(jaxpr)))
+
+
+def frames(eqn: Any) -> Iterator[tuple[CodeType, int]]:
+    """The stack at which an equation was traced, innermost first, as code and offset."""
+    traceback = eqn.source_info.traceback
+    return zip(*traceback.raw_frames()) if traceback else iter(())
+
+
+def callback_function(params: Mapping[str, Any]) -> Any:
+    callback = params.get("callback")
+    return getattr(callback, "callback_func", callback)
+
+
+def key_implementation(dtype: Any) -> str:
+    return dtype._impl.name
+
+
+def weakly_typed(x: Any) -> Any:
+    """An array that promotes as a Python scalar does."""
+    return jax.lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)

@@ -1,0 +1,52 @@
+"""Finding the user's line in a stack that also passes through JAX and model libraries."""
+
+import functools
+import os
+import sysconfig
+import traceback
+from types import CodeType
+from typing import Any
+
+from outjax.errors import Source
+from outjax.frontend import compat
+
+_LIBRARIES = (
+    *("jax", "jaxlib", "numpy", "flax", "equinox", "haiku", "optax", "diffrax", "lineax"),
+    *("optimistix", "numpyro", "chex", "jaxtyping", "einops", "keras", "tensorflow"),
+)
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_users(file: str) -> bool:
+    _, installed, rest = file.rpartition("-packages" + os.sep)
+    if file.startswith((_OWN_FOLDER, "<frozen")):
+        return False
+    if installed:
+        return rest.partition(os.sep)[0] not in _LIBRARIES
+    return not file.startswith(sysconfig.get_path("stdlib"))
+
+
+@functools.lru_cache(maxsize=4096)
+def _source_at(code: CodeType, file: str, offset: int) -> Source:
+    line = next((n for start, end, n in code.co_lines() if start <= offset < end), None)
+    return Source(file, line or code.co_firstlineno, code.co_qualname.rpartition("<locals>.")[2])
+
+
+def source_of(eqn: Any) -> Source | None:
+    """None for an equation inside a library's function, which takes its caller's line."""
+    for code, offset in compat.frames(eqn):
+        # JAX caches traces, so frames beyond the start of this one may be of an earlier call.
+        if code.co_name.startswith("trace_to_jaxpr"):
+            break
+        if _is_users(code.co_filename):
+            return _source_at(code, code.co_filename, offset)
+    return None
+
+
+def source_of_error(error: BaseException) -> Source | None:
+    """The user's innermost line below the frame that caught the error."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if _is_users(frame.f_code.co_filename):
+            return Source(frame.f_code.co_filename, line, frame.f_code.co_name)
+    return None

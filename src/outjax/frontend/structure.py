@@ -1,0 +1,133 @@
+"""Rules for primitives that rearrange arrays, or leave them as they are."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, core, lax
+
+from outjax import ops
+from outjax.frontend.importer import Importer, jax_rule, rule
+from outjax.ir import Dim, Node, Shape
+from outjax.ir.sizes import surely_le
+from outjax.ir.types import I32, is_float
+from outjax.ops.shapes import Axes
+
+
+@rule(
+    *("copy", "copy_p", "stop_gradient", "name", "optimization_barrier", "stage", "tie"),
+    *("device_put", "sharding_constraint", "reshard", "mesh_cast", "layout_constraint", "relayout"),
+    *("pvary", "with_memory_space_constraint", "random_wrap", "random_unwrap", "random_clone"),
+    keys=True,
+)
+def _(b: Importer, *operands: Node, **_: Any) -> list[Node]:
+    return list(operands[len(operands) - len(b.results) :])
+
+
+@rule("empty", "empty2", "zeros_like", "create_token", "after_all", "dce_sink", keys=True)
+def _(b: Importer, *_: Node, **__: Any) -> list[Node]:
+    return [b.filled(0, result) for result in b.results]
+
+
+@rule("reshape", "squeeze")
+def _(b: Importer, x: Node, *, dimensions: Axes | None, **_: Any) -> Node:
+    if dimensions is not None and b.eqn.primitive.name == "reshape":
+        x = b(ops.transpose, x, order=dimensions)
+    return b(ops.reshape, x, shape=b.results[0].shape)
+
+
+@rule("transpose")
+def _(b: Importer, x: Node, *, permutation: Axes) -> Node:
+    return b(ops.transpose, x, order=permutation)
+
+
+def _spread(b: Importer, x: Node, axes: Axes) -> Node:
+    shape = b.results[0].shape
+    if x.rank:
+        lengths = dict(zip(axes, x.shape))
+        x = b(ops.transpose, x, order=tuple(sorted(range(x.rank), key=axes.__getitem__)))
+        x = b(ops.reshape, x, shape=tuple(lengths.get(axis, 1) for axis in range(len(shape))))
+    return b(ops.broadcast, x, shape=shape)
+
+
+@rule("broadcast_in_dim")
+def _(b: Importer, x: Node, *, broadcast_dimensions: Axes, **_: Any) -> Node:
+    return _spread(b, x, broadcast_dimensions)
+
+
+@rule("iota")
+def _(b: Importer, *, dimension: int, **_: Any) -> Node:
+    [result] = b.results
+    counting = b(ops.iota, length=result.shape[dimension], dtype=I32)
+    return _spread(b, b(ops.convert, counting, dtype=result.dtype), (dimension,))
+
+
+@rule("slice")
+def _(b: Importer, x: Node, *, start_indices: Shape, strides: Axes | None, **_: Any) -> Node:
+    sizes, strides = b.results[0].shape, strides or (1,) * x.rank
+    return b(ops.strided_slice, x, starts=start_indices, sizes=sizes, strides=strides)
+
+
+@rule("split", "unstack")
+def _(b: Importer, x: Node, *, axis: int, sizes: Shape | None = None) -> list[Node]:
+    pieces = []
+    start: Dim = 0
+    for size in (1,) * len(b.results) if sizes is None else sizes:
+        starts = tuple(start if n == axis else 0 for n in range(x.rank))
+        shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])
+        pieces.append(b(ops.strided_slice, x, starts=starts, sizes=shape, strides=(1,) * x.rank))
+        start += size
+    return [b(ops.reshape, piece, shape=type.shape) for piece, type in zip(pieces, b.results)]
+
+
+@rule("concatenate")
+def _(b: Importer, *pieces: Node, dimension: int) -> Node:
+    return b(ops.concat, *pieces, axis=dimension)
+
+
+@rule("stack")
+def _(b: Importer, *pieces: Node, axis: int) -> Node:
+    shape = (*pieces[0].shape[:axis], 1, *pieces[0].shape[axis:])
+    return b(ops.concat, *(b(ops.reshape, piece, shape=shape) for piece in pieces), axis=axis)
+
+
+@rule("tile")
+def _(b: Importer, x: Node, *, reps: Shape) -> Node:
+    for axis, count in enumerate(reps):
+        before, (length, *after) = x.shape[:axis], x.shape[axis:]
+        x = b(ops.reshape, x, shape=(*before, 1, length, *after))
+        x = b(ops.broadcast, x, shape=(*before, count, length, *after))
+        x = b(ops.reshape, x, shape=(*before, count * length, *after))
+    return x
+
+
+@rule("rev")
+def _(b: Importer, x: Node, *, dimensions: Axes) -> Node:
+    return b(ops.reverse, x, axes=tuple(sorted(dimensions)))
+
+
+def _interleave(x: Array, value: Array, axis: int, gap: int) -> Array:
+    length = x.shape[axis]
+    columns = lax.collapse(x, axis + 1) if axis + 1 < x.ndim else x[..., None]
+    columns = columns.reshape(lax.collapse(x, 0, axis + 1).shape[0], 1, columns.shape[-1])
+    spread = ops.pad(columns, value, padding=((0, 0), (0, gap), (0, 0)))
+    spread = spread.reshape(*x.shape[:axis], length * (gap + 1), *x.shape[axis + 1 :])
+    return lax.slice_in_dim(spread, 0, core.max_dim(0, length * (gap + 1) - gap), axis=axis)
+
+
+@jax_rule("pad")
+def _(x: Array, value: Array, *, padding_config: tuple[tuple[Dim, Dim, int], ...]) -> Array:
+    for axis, (_, _, gap) in enumerate(padding_config):
+        x = _interleave(x, value, axis, gap) if gap else x
+    edges = [(low, high) for low, high, _ in padding_config]
+    added = tuple((core.max_dim(low, 0), core.max_dim(high, 0)) for low, high in edges)
+    starts = tuple(0 if surely_le(0, low) else core.max_dim(-low, 0) for low, _ in edges)
+    sizes = tuple(low + length + high for length, (low, high) in zip(x.shape, edges))
+    padded = ops.pad(x, value, padding=added)
+    return ops.strided_slice(padded, starts=starts, sizes=sizes, strides=(1,) * x.ndim)
+
+
+def nan_or_highest(dtype: Any) -> Any:
+    """What stands in for a value that has none."""
+    if is_float(dtype) or dtype.kind == "c":
+        return jnp.nan
+    return True if dtype.kind == "b" else jnp.iinfo(dtype).max

@@ -1,0 +1,103 @@
+"""Gathers, scatters and dynamic slices."""
+
+import math
+
+import numpy as np
+
+from outjax import ops
+from outjax.ir import Node
+from outjax.ir.sizes import is_static
+from outjax.ir.types import BOOL, F32, F64, I64
+from outjax.onnx.rules.table import INTEGERS, RULES, is_storable
+from outjax.onnx.writer import Writer
+from outjax.passes.matching import splat
+from outjax.passes.support import dtypes, requires
+
+_REDUCTIONS = {"set": "none", "add": "add", "multiply": "mul", "min": "min", "max": "max"}
+_MOST_SCATTERED_ROWS = 1024
+_END = np.iinfo(I64).max
+
+
+@RULES.emits(ops.lookup, when=is_storable)
+def _(out: Writer, node: Node) -> str:
+    return out("Gather", *node.inputs, axis=node.attrs["axis"])
+
+
+@RULES.emits(ops.gather_nd, when=is_storable)
+def _(out: Writer, node: Node) -> str:
+    x, indices = node.inputs
+    return out("GatherND", x, out.cast(indices, I64))
+
+
+@RULES.emits(ops.scatter_rows, when=dtypes(*INTEGERS, F32, F64))
+@RULES.emits(
+    ops.scatter_rows, when=dtypes(BOOL) & requires("set", lambda n: n.attrs["combine"] == "set")
+)
+def _(out: Writer, node: Node) -> str:
+    """Not ScatterND, whose threads race when rows repeat."""
+    (x, rows, updates), combine = node.inputs, node.attrs["combine"]
+    places = out.value(rows)
+    if x.rank > 1:
+        column = out("Unsqueeze", rows, out.ints(range(1, x.rank)))
+        places = out("Expand", column, out.ints(updates.shape))
+
+    def scatter(into: Node | str, values: Node | str, combine: str) -> str:
+        return out("ScatterElements", into, places, values, reduction=_REDUCTIONS[combine])
+
+    result = scatter(x, updates, combine)
+    if combine not in ("min", "max") or node.dtype not in (F32, F64):
+        return result
+    # The kernel's comparisons lose NaN, and its sums do not.
+    zero = out.constant(0, node.dtype)
+    nans = [out("Where", out("IsNaN", array), array, zero) for array in (x, updates)]
+    return out("Add", result, scatter(nans[0], nans[1], "add"))
+
+
+def _vector(out: Writer, scalars: list[Node]) -> str:
+    """Int32 scalars as one int64 vector."""
+    if all(splat(x) is not None for x in scalars):
+        return out.ints(map(splat, scalars))
+    pieces = [
+        out("Unsqueeze", out.cast(x, I64), out.ints([0]))
+        if splat(x) is None
+        else out.ints([splat(x)])
+        for x in scalars
+    ]
+    return out("Concat", *pieces, axis=0) if len(pieces) > 1 else pieces[0]
+
+
+def _partial_axes(whole: Node, part: Node) -> list[int]:
+    return [axis for axis in range(whole.rank) if part.shape[axis] != whole.shape[axis]]
+
+
+@RULES.emits(ops.dynamic_slice, when=is_storable)
+def _(out: Writer, node: Node) -> str:
+    x, *starts = node.inputs
+    axes = _partial_axes(x, node)
+    first = _vector(out, [starts[axis] for axis in axes])
+    limits = out("Add", first, out.ints(node.shape[axis] for axis in axes))
+    return out("Slice", x, first, limits, out.ints(axes))
+
+
+@RULES.emits(ops.dynamic_update_slice, when=is_storable)
+def _(out: Writer, node: Node) -> str:
+    x, update, *starts = node.inputs
+    axes = _partial_axes(x, update)
+    rows = update.shape[: axes[-1] + 1]
+    if is_static(rows) and math.prod(rows) <= _MOST_SCATTERED_ROWS:
+        offsets = np.moveaxis(np.indices(rows, I64), 0, -1)
+        corner = _vector(out, starts[: len(rows)])
+        return out("ScatterND", x, out("Add", out.constant(offsets), corner), update)
+
+    def spliced(whole: Node | str, axes: list[int]) -> str:
+        if not axes:
+            return out.value(update)
+        axis, *others = axes
+        start, along = _vector(out, [starts[axis]]), out.ints([axis])
+        limit = out("Add", start, out.ints([update.shape[axis]]))
+        before = out("Slice", whole, out.ints([0]), start, along)
+        after = out("Slice", whole, limit, out.ints([_END]), along)
+        middle = spliced(out("Slice", whole, start, limit, along), others)
+        return out("Concat", before, middle, after, axis=axis)
+
+    return spliced(x, axes)

@@ -1,0 +1,20 @@
+"""The tables that ONNX rules are entered in, and the dtypes that kernels tend to take."""
+
+from collections import defaultdict
+
+from outjax.ir.types import BF16, BOOL, F16, F32, F64, I8, I32, I64, SIGNED, U8, UNSIGNED
+from outjax.passes.support import Support, dtypes
+
+RULES = Support("ONNX")
+SINCE_OPSET: dict[int, Support] = defaultdict(lambda: Support("ONNX"))
+
+SINGLE = (F16, F32)
+FLOATS = (*SINGLE, F64)
+INTEGERS = (*SIGNED, *UNSIGNED)
+STORABLE = (BOOL, *INTEGERS, *FLOATS, BF16)
+
+is_single = dtypes(*SINGLE)
+is_float = dtypes(*FLOATS)
+is_number = dtypes(*INTEGERS, *FLOATS)
+is_orderable = dtypes(I8, U8, I32, I64, *FLOATS)
+is_storable = dtypes(*STORABLE)

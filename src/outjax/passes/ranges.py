@@ -1,0 +1,127 @@
+"""What can be proved of a node's values."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from outjax import ops
+from outjax.ir import CONSTANT, Node, Trait
+from outjax.ir.sizes import is_symbolic, surely_le
+from outjax.ir.types import BOOL, is_complex, is_float, is_integer
+
+Range = tuple[Any, Any]
+_DEEPEST = 40
+_LARGEST_SIZE = 2**31 - 1
+_BOUNDED = {ops.sigmoid: (0, 1), ops.softmax: (0, 1), ops.tanh: (-1, 1), ops.relu6: (0, 6)}
+_NEVER_NEGATIVE = (ops.exp, ops.sqrt, ops.relu, ops.softplus, ops.variance)
+_NEVER_MAKES_NAN = (
+    *(ops.maximum, ops.minimum, ops.neg, ops.absolute, ops.floor, ops.ceil, ops.round_even),
+    *(ops.convert, ops.reduce_max, ops.reduce_min, ops.exp, ops.tanh, ops.relu, ops.one_hot),
+)
+
+
+def dtype_range(dtype: np.dtype) -> Range:
+    if is_integer(dtype):
+        return int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
+    return (0, 1) if dtype == BOOL else (-math.inf, math.inf)
+
+
+def value_range(node: Node, depth: int = 0) -> Range:
+    """Inclusive bounds on every element that is not NaN."""
+    if "range" not in node.facts:
+        lowest, highest = dtype_range(node.dtype)
+        if depth > _DEEPEST:
+            return lowest, highest
+        bounds = None if is_complex(node.dtype) else _bounds(node, depth + 1)
+        # Bounds beyond the dtype mean that the value may have wrapped round.
+        fits = bounds is not None and lowest <= bounds[0] and bounds[1] <= highest
+        node.facts["range"] = bounds if fits else (lowest, highest)
+    return node.facts["range"]
+
+
+def lies_within(node: Node, low: Any, high: Any) -> bool:
+    lowest, highest = value_range(node)
+    return surely_le(low, lowest) and surely_le(highest, high)
+
+
+def _bounds(node: Node, depth: int) -> Range | None:
+    op = node.op
+    if op is CONSTANT:
+        return (node.array.min().item(), node.array.max().item()) if node.size else None
+    if op is ops.iota:
+        return 0, (_LARGEST_SIZE if is_symbolic(node.size) else node.size) - 1
+    if op is ops.free_size:
+        least = next((n for n in (1, 0) if surely_le(n, node.attrs["value"])), None)
+        return None if least is None else (least, _LARGEST_SIZE)
+    if op in (ops.argmax, ops.argmin):
+        length = node.inputs[0].shape[node.attrs["axes"][0]]
+        return 0, (_LARGEST_SIZE if is_symbolic(length) else length) - 1
+    if op in _BOUNDED or op in _NEVER_NEGATIVE:
+        return _BOUNDED.get(op, (0, math.inf))
+    if any(x.type is None or is_complex(x.dtype) for x in node.inputs):
+        return None
+    if op.has(Trait.MOVES_DATA) or op in (ops.reduce_max, ops.reduce_min):
+        ranges = [value_range(x, depth) for x in node.data_inputs]
+        return min(low for low, _ in ranges), max(high for _, high in ranges)
+    if op in (ops.maximum, ops.minimum):
+        pick = max if op is ops.maximum else min
+        lows, highs = zip(*(value_range(x, depth) for x in node.inputs))
+        return pick(lows), pick(highs)
+    if is_float(node.dtype):
+        squared = op is ops.mul and node.inputs[0] is node.inputs[1]
+        return (0, math.inf) if squared or op is ops.absolute else None
+    if op.has(Trait.ELEMENTWISE) and not any(is_float(x.dtype) for x in node.inputs):
+        return _integer_bounds(node, *(value_range(x, depth) for x in node.inputs))
+    return None
+
+
+def _integer_bounds(node: Node, x: Range = (0, 0), y: Range = (0, 0), *_: Range) -> Range | None:
+    op = node.op
+    if op is ops.convert:
+        return x
+    if op is ops.add:
+        return x[0] + y[0], x[1] + y[1]
+    if op is ops.sub:
+        return x[0] - y[1], x[1] - y[0]
+    if op is ops.neg:
+        return -x[1], -x[0]
+    if op is ops.mul:
+        corners = [a * b for a in x for b in y]
+        return min(corners), max(corners)
+    if op is ops.rem and y[0] > 0:
+        return (0 if x[0] >= 0 else 1 - y[1]), max(0, min(x[1], y[1] - 1))
+    if op is ops.bit_and and max(x[0], y[0]) >= 0:
+        return 0, min(high for low, high in (x, y) if low >= 0)
+    if min(x[0], y[0]) < 0:
+        return None
+    if op is ops.div and y[0] > 0:
+        return x[0] // y[1], x[1] // y[0]
+    if op in (ops.shift_right_logical, ops.shift_right_arithmetic) and x[1] < 2**31:
+        return (0, x[1] >> y[0]) if op is ops.shift_right_logical else None
+    return None
+
+
+def may_be_nan(node: Node, depth: int = 0) -> bool:
+    if not (is_float(node.dtype) or is_complex(node.dtype)):
+        return False
+    if "nan" not in node.facts:
+        if depth > _DEEPEST:
+            return True
+        if node.op is CONSTANT:
+            node.facts["nan"] = bool(np.isnan(node.array).any())
+        elif node.op.has(Trait.MOVES_DATA) or node.op in _NEVER_MAKES_NAN:
+            node.facts["nan"] = any(may_be_nan(x, depth + 1) for x in _unguarded(node))
+        else:
+            node.facts["nan"] = True
+    return node.facts["nan"]
+
+
+def _unguarded(node: Node) -> list[Node]:
+    """Data operands, less an `x` that is chosen only where `x == x`."""
+    if node.op is not ops.select or node.inputs[0].op not in (ops.eq, ops.ne):
+        return node.data_inputs
+    test, on_true, on_false = node.inputs
+    guarded, other = (on_true, on_false) if test.op is ops.eq else (on_false, on_true)
+    return [other] if test.inputs == (guarded, guarded) else node.data_inputs

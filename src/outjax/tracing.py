@@ -1,0 +1,196 @@
+"""From a user's function and example arguments to a `Function` with an optimised graph."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from outjax.errors import UsageError
+from outjax.frontend import boundary, import_jaxpr
+from outjax.frontend.boundary import Leaf
+from outjax.frontend.mistakes import explained
+from outjax.frontend.shapes import resolve_shapes, spread_specs
+from outjax.ir import Graph, Type, sizes
+from outjax.ir.types import is_float
+from outjax.passes.pipeline import optimise
+from outjax.signature import MAIN, Port, Signature
+from outjax.target import Function
+
+
+def as_arguments(args: Any) -> tuple:
+    return tuple(args) if type(args) in (tuple, list) else (args,)
+
+
+def _graph_of(call: Callable[..., list[Any]], types: Sequence[Type]) -> Graph:
+    with explained():
+        jaxpr = jax.make_jaxpr(call)(*(type.abstract() for type in types))
+    return optimise(import_jaxpr(jaxpr))
+
+
+def trace_function(
+    name: str,
+    fn: Callable[..., Any],
+    args: Any,
+    *,
+    shapes: Any,
+    constraints: Sequence[str],
+    input_names: Sequence[str] | None,
+    output_names: Sequence[str] | None,
+    keep_unused: bool,
+) -> Function:
+    if not callable(fn):
+        raise UsageError(f"Expected a function or a model, not a {type(fn).__name__}.")
+    args = as_arguments(args)
+    values, tree = jax.tree.flatten(args)
+    names = boundary.choose_names(boundary.input_names(fn, args), input_names, "input_names")
+    leaves = [Leaf.of(value, f"The argument {name}") for value, name in zip(values, names)]
+    resolved, variables = resolve_shapes(
+        names, spread_specs(shapes, args), [leaf.shape for leaf in leaves], constraints
+    )
+    leaves = [replace(leaf, shape=shape) for leaf, shape in zip(leaves, resolved)]
+    examples = [
+        boundary.invented_example(
+            leaf.type.with_shape(sizes.substitute(leaf.type.shape, variables)), n
+        )
+        if isinstance(value, jax.ShapeDtypeStruct)
+        else leaf.example(value)
+        for n, (leaf, value) in enumerate(zip(leaves, values))
+    ]
+    seen: dict[str, Any] = {}
+
+    def call(*arrays: Any) -> list[Any]:
+        result = fn(*tree.unflatten([leaf.unpack(x) for leaf, x in zip(leaves, arrays)]))
+        derived, results = boundary.output_names(result), jax.tree.leaves(result)
+        outputs = [Leaf.of(_as_value(y), f"The result {n}") for y, n in zip(results, derived)]
+        if not seen:
+            seen.update(names=derived, leaves=outputs)
+            seen.update(tree=boundary.describe_tree(result, itertools.count()))
+        return [leaf.pack(_as_value(y)) for leaf, y in zip(outputs, results)]
+
+    graph = _graph_of(call, [leaf.type for leaf in leaves])
+    if not graph.outputs:
+        raise UsageError("The function returns no arrays, so there is nothing to export.")
+    kept = list(range(len(leaves))) if keep_unused else _needed_inputs(graph)
+    places = (kept.index(n) if n in kept else -1 for n in range(len(leaves)))
+    result_names = boundary.choose_names(seen["names"], output_names, "output_names", names)
+    signature = Signature(
+        tuple(leaves[n].port(names[n]) for n in kept),
+        tuple(leaf.port(name) for leaf, name in zip(seen["leaves"], result_names)),
+        boundary.describe_tree(args, iter(range(len(leaves))) if keep_unused else places),
+        seen["tree"],
+        tuple(constraints),
+    )
+    if len(kept) < len(leaves):
+        call = _without_inputs(call, graph, kept)
+        graph = Graph([graph.inputs[n] for n in kept], graph.outputs)
+    inner = fn.func if isinstance(fn, functools.partial) else fn
+    title = getattr(inner, "__name__", type(inner).__name__)
+    description = inspect.cleandoc(inner.__doc__ or "")
+    return Function(
+        name, graph, signature, call, tuple(examples[n] for n in kept), title, description
+    )
+
+
+def _as_value(result: Any) -> Any:
+    """A free size that is returned is an integer like any other."""
+    return jax.numpy.asarray(result) if sizes.is_symbolic(result) else result
+
+
+def _needed_inputs(graph: Graph) -> list[int]:
+    """Those that are read, and those that a free size is measured on."""
+    kept = [n for n, x in enumerate(graph.inputs) if graph.uses[x]]
+    needed = set(Graph([graph.inputs[n] for n in kept], graph.outputs).size_variables)
+    solved = {found.variable for found in sizes.solve([graph.inputs[n].shape for n in kept])}
+    if needed <= solved:
+        return kept
+    return sorted({*kept, *(found.index for found in sizes.solve([x.shape for x in graph.inputs]))})
+
+
+def _without_inputs(
+    call: Callable[..., list], graph: Graph, kept: list[int]
+) -> Callable[..., list]:
+    def shorter(*arrays: Any) -> list[Any]:
+        known = sizes.bind([graph.inputs[n].shape for n in kept], lambda n, a: arrays[n].shape[a])
+        variables = dict.fromkeys(graph.size_variables, 1) | known
+        given = dict(zip(kept, arrays))
+        return call(
+            *(
+                given[n] if n in given else jax.numpy.zeros(_shape_at(x.shape, variables), x.dtype)
+                for n, x in enumerate(graph.inputs)
+            )
+        )
+
+    return shorter
+
+
+def _shape_at(shape: tuple, variables: dict[str, Any]) -> tuple:
+    fixed = all(isinstance(value, int) for value in variables.values())
+    return sizes.substitute(shape, variables) if fixed else shape
+
+
+def with_its_gradient(function: Function) -> list[Function]:
+    """The function, and JAX's own VJP of it."""
+    graph, signature = function.graph, function.signature
+    inputs = [n for n, x in enumerate(graph.inputs) if is_float(x.dtype)]
+    outputs = [n for n, y in enumerate(graph.outputs) if is_float(y.dtype)]
+    if not inputs or not outputs:
+        raise UsageError("with_gradient=True needs a float input and a float output.")
+    count = len(graph.inputs)
+
+    def call(*arrays: Any) -> list[Any]:
+        def forward(*floats: Any) -> list[Any]:
+            given = dict(zip(inputs, floats))
+            results = function.call(*(given.get(n, x) for n, x in enumerate(arrays[:count])))
+            return [results[n] for n in outputs]
+
+        return list(jax.vjp(forward, *(arrays[n] for n in inputs))[1](list(arrays[count:])))
+
+    def cotangents(ports: Sequence[Port], chosen: list[int]) -> tuple[Port, ...]:
+        return tuple(replace(ports[n], name=f"{ports[n].name}_cotangent") for n in chosen)
+
+    name = "vjp" if function.name == MAIN else f"{function.name}_vjp"
+    types = [graph.outputs[n].type for n in outputs]
+    variables = function.example_sizes()
+    examples = [
+        boundary.invented_example(type.with_shape(sizes.substitute(type.shape, variables)), n)
+        for n, type in enumerate(types)
+    ]
+    ports = (
+        signature.inputs + cotangents(signature.outputs, outputs),
+        cotangents(signature.inputs, inputs),
+    )
+    trees = ({"tuple": list(range(len(side)))} for side in ports)
+    gradient = Function(
+        name,
+        _graph_of(call, [*(x.type for x in graph.inputs), *types]),
+        Signature(*ports, *trees, constraints=signature.constraints),  # type: ignore[misc]
+        call,
+        (*function.examples, *examples),
+    )
+    return [replace(function, signature=replace(signature, gradient=name)), gradient]
+
+
+def port_arrays(function: Function, args: Any, what: str) -> list[np.ndarray]:
+    """Further arguments for a traced function, as one array for each input port."""
+    values = jax.tree.leaves(as_arguments(args))
+    places = jax.tree.leaves(_leaf_places(function.signature.input_tree))
+    if len(values) != len(places):
+        raise UsageError(f"{what} has {len(values)} arrays, and the function takes {len(places)}.")
+    arrays = [Leaf.of(x, what).example(x) for x, place in zip(values, places) if place >= 0]
+    for array, port in zip(arrays, function.signature.inputs):
+        fits = all(isinstance(n, str) or n == size for n, size in zip(port.shape, array.shape))
+        if not fits or (array.ndim, array.dtype.name) != (len(port.shape), port.dtype):
+            raise UsageError(f"{what} gives {Type.of(array)} for the input {port}.")
+    return arrays
+
+
+def _leaf_places(tree: Any) -> Any:
+    if not isinstance(tree, dict):
+        return tree
+    kind = next(key for key in tree if key != "name")
+    return [_leaf_places(child if kind in ("tuple", "list") else child[1]) for child in tree[kind]]
