@@ -1,0 +1,157 @@
+"""`convert`: a JAX function as a TensorFlow function."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import take_current_trace
+
+from outjax.errors import UsageError
+from outjax.frontend.importer import is_key
+from outjax.frontend.mistakes import explained
+from outjax.interpreting.values import canonical
+from outjax.ir import Type
+from outjax.ir.types import is_complex
+from outjax.tf import nests
+from outjax.tf.compat import Tensor, tf
+from outjax.tf.emit.writer import static_shape
+from outjax.tf.lowering import Lowered, check_sizes
+from outjax.tf.variables import reads_variables
+
+
+def convert(
+    fun_jax: Callable[..., Any],
+    *,
+    polymorphic_shapes: Any = None,
+    polymorphic_constraints: Sequence[str] = (),
+    with_gradient: bool = True,
+    enable_xla: bool | None = None,
+    native_serialization: bool | None = None,
+    native_serialization_platforms: Sequence[str] | None = None,
+    native_serialization_disabled_checks: Sequence[Any] = (),
+) -> Callable[..., Any]:
+    """Make a JAX function callable on tensors, variables and nests of them, as plain ops.
+
+    Args:
+        polymorphic_shapes: Free sizes, such as `["b, ..."]`: one entry for each positional
+            argument, or one string for all.
+        polymorphic_constraints: Relations between them, such as `"b >= 2"`.
+        with_gradient: Give TensorFlow JAX's gradient. Otherwise asking for one is an error.
+
+    The other keywords are jax2tf's. They concern a serialised XLA module, and there is none here.
+    """
+    if not callable(fun_jax):
+        raise UsageError(f"convert needs a callable, not {type(fun_jax).__name__}.")
+    constraints = (
+        (polymorphic_constraints,)
+        if isinstance(polymorphic_constraints, str)
+        else tuple(polymorphic_constraints)
+    )
+    conversions: dict[Any, _Conversion] = {}
+
+    def converted(*args: Any, **kwargs: Any) -> Any:
+        arguments = jax.tree.map(_as_tensor, nests.plain((args, kwargs)))
+        tensors, tree = jax.tree.flatten(arguments)
+        types = [
+            *_types(arguments[0], polymorphic_shapes, constraints),
+            *_types(arguments[1], None, ()),
+        ]
+        key = tree, tuple(map(str, types)), jax.config.jax_enable_x64
+        if (conversion := conversions.get(key)) is None:
+            with take_current_trace():
+                conversion = _Conversion(fun_jax, tree, types)
+            if not conversion.reads_variables:
+                conversions[key] = conversion
+        tensors = list(map(_with_static_shape, tensors, types))
+        check_sizes([type.shape for type in types], constraints, tensors)
+        return conversion(tensors, with_gradient)
+
+    converted.__name__ = converted.__qualname__ = getattr(fun_jax, "__name__", "converted")
+    converted.__doc__ = fun_jax.__doc__
+    # AutoGraph would rewrite the user's JAX code too.
+    return tf.autograph.experimental.do_not_convert(converted)
+
+
+def _as_tensor(leaf: Any) -> Tensor:
+    """With the dtype that JAX would give it."""
+    if isinstance(leaf, jax.core.Tracer):
+        raise UsageError(
+            "A converted function takes TensorFlow values, not those that JAX is tracing."
+            "\n  Call the JAX function itself, or wrap this one in outjax.tf.call_tf."
+        )
+    if isinstance(leaf, jax.Array):
+        leaf = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+    elif isinstance(leaf, int | float | complex):
+        leaf = np.asarray(leaf)
+    try:
+        tensor = tf.convert_to_tensor(leaf)
+        if tensor.dtype.is_numeric or tensor.dtype.is_bool:
+            return tf.cast(tensor, canonical(tensor.dtype.as_numpy_dtype))
+    except (TypeError, ValueError):
+        pass
+    kind = f"{leaf.dtype.name} tensor" if isinstance(leaf, tf.Tensor) else type(leaf).__name__
+    raise UsageError(f"A converted function takes dense tensors of numbers, not this {kind}.")
+
+
+def _types(nest: Any, shapes: Any, constraints: Sequence[str]) -> list[Type]:
+    tensors = jax.tree.leaves(nest)
+    if any(x.shape.rank is None for x in tensors):
+        raise UsageError("A converted function needs to know the rank of each argument.")
+    specs = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(tuple(x.shape), x.dtype.as_numpy_dtype), nest
+    )
+    try:
+        specs = jax.export.symbolic_args_specs(specs, shapes, constraints=constraints)
+    except (TypeError, ValueError, AssertionError) as error:
+        given = ", ".join(str(x.shape) for x in tensors[:12])
+        raise UsageError(
+            f"polymorphic_shapes={shapes!r:.200} does not fit the arguments' shapes {given}."
+            f"\n  {str(error).strip()[:400]}"
+            '\n  Each size that is None in TensorFlow needs a name, as in ["b, ..."].'
+        ) from None
+    return [Type.of(spec) for spec in jax.tree.leaves(specs)]
+
+
+def _with_static_shape(tensor: Tensor, type: Type) -> Tensor:
+    shape = tf.TensorShape(static_shape(type.shape))
+    return tensor if tensor.shape.is_subtype_of(shape) else tf.ensure_shape(tensor, shape)
+
+
+class _Conversion:
+    """The function on arguments of one type. Inside, a complex array has a last axis of two."""
+
+    def __init__(self, function: Callable[..., Any], tree: Any, types: Sequence[Type]) -> None:
+        def flat(*arrays: Any) -> list[Any]:
+            leaves = [
+                jax.lax.complex(x[..., 0], x[..., 1]) if is_complex(type.dtype) else x
+                for x, type in zip(arrays, types)
+            ]
+            args, kwargs = tree.unflatten(leaves)
+            results, self._tree = jax.tree.flatten(function(*args, **kwargs))
+            self._is_complex = [not is_key(y) and jnp.iscomplexobj(y) for y in results]
+            return [
+                jnp.stack([y.real, y.imag], -1) if paired else y
+                for y, paired in zip(results, self._is_complex)
+            ]
+
+        real_types = [
+            Type((*type.shape, 2), np.finfo(type.dtype).dtype) if is_complex(type.dtype) else type
+            for type in types
+        ]
+        with explained():
+            jaxpr = jax.make_jaxpr(flat)(*(type.abstract() for type in real_types))
+        self.reads_variables = reads_variables(jaxpr)
+        self._lowered = Lowered(jaxpr)
+
+    def __call__(self, tensors: Sequence[Tensor], with_gradient: bool) -> Any:
+        inputs = [
+            tf.stack([tf.math.real(x), tf.math.imag(x)], -1) if x.dtype.is_complex else x
+            for x in tensors
+        ]
+        outputs = self._lowered(inputs, with_gradient=with_gradient)
+        return self._tree.unflatten(
+            tf.complex(*tf.unstack(y, 2, -1)) if paired else y
+            for y, paired in zip(outputs, self._is_complex)
+        )

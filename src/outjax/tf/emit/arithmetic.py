@@ -1,0 +1,167 @@
+"""Elementwise ops, reductions and products."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from outjax import ops
+from outjax.ir import Node, Op
+from outjax.ir.types import BOOL, I32, I64, SIGNED, is_float
+from outjax.passes.ranges import may_be_nan
+from outjax.passes.support import dtypes, max_rank
+from outjax.tf.compat import Tensor, tf
+from outjax.tf.emit.structure import broadcast_operands
+from outjax.tf.emit.writer import FLOATS, HALVES, INTEGERS, NUMBERS, STORABLE, SUPPORT, Writer, raw
+
+_WIDE = (I32, I64, *FLOATS)
+
+_ELEMENTWISE: list[tuple[tuple[np.dtype, ...], dict[Op, Callable[..., Tensor]]]] = [
+    (STORABLE, {ops.eq: raw.Equal, ops.ne: raw.NotEqual}),
+    (
+        NUMBERS,
+        {
+            ops.add: raw.AddV2,
+            ops.sub: raw.Sub,
+            ops.mul: raw.Mul,
+            ops.maximum: raw.Maximum,
+            ops.minimum: raw.Minimum,
+            ops.lt: raw.Less,
+            ops.le: raw.LessEqual,
+        },
+    ),
+    ((*SIGNED, *HALVES, *FLOATS), {ops.neg: raw.Neg, ops.absolute: raw.Abs, ops.sign: raw.Sign}),
+    (_WIDE, {ops.rem: raw.TruncateMod}),
+    (
+        (BOOL,),
+        {
+            ops.bit_and: raw.LogicalAnd,
+            ops.bit_or: raw.LogicalOr,
+            ops.bit_xor: raw.NotEqual,
+            ops.bit_not: raw.LogicalNot,
+        },
+    ),
+    (
+        INTEGERS,
+        {
+            ops.div: raw.TruncateDiv,
+            ops.bit_and: raw.BitwiseAnd,
+            ops.bit_or: raw.BitwiseOr,
+            ops.bit_xor: raw.BitwiseXor,
+            ops.bit_not: raw.Invert,
+            ops.shift_left: raw.LeftShift,
+        },
+    ),
+    (
+        FLOATS,
+        {
+            ops.div: raw.RealDiv,
+            ops.power: raw.Pow,
+            ops.floor: raw.Floor,
+            ops.ceil: raw.Ceil,
+            ops.round_even: raw.Round,
+            ops.is_finite: raw.IsFinite,
+            ops.sqrt: raw.Sqrt,
+            ops.rsqrt: raw.Rsqrt,
+            ops.exp: raw.Exp,
+            ops.expm1: raw.Expm1,
+            ops.log: raw.Log,
+            ops.log1p: raw.Log1p,
+            ops.sigmoid: raw.Sigmoid,
+            ops.erf: raw.Erf,
+            ops.erfc: raw.Erfc,
+            ops.sin: raw.Sin,
+            ops.cos: raw.Cos,
+            ops.tan: raw.Tan,
+            ops.asin: raw.Asin,
+            ops.acos: raw.Acos,
+            ops.atan: raw.Atan,
+            ops.atan2: lambda x, y: raw.Atan2(y=x, x=y),
+            ops.sinh: raw.Sinh,
+            ops.cosh: raw.Cosh,
+            ops.tanh: raw.Tanh,
+            ops.asinh: raw.Asinh,
+            ops.acosh: raw.Acosh,
+            ops.atanh: raw.Atanh,
+        },
+    ),
+]
+
+_REDUCTIONS: list[tuple[tuple[np.dtype, ...], dict[Op, Callable[..., Tensor]]]] = [
+    ((BOOL,), {ops.reduce_max: raw.Any, ops.reduce_min: raw.All}),
+    (NUMBERS, {ops.reduce_max: raw.Max, ops.reduce_min: raw.Min}),
+    ((*INTEGERS, *FLOATS), {ops.reduce_sum: raw.Sum, ops.reduce_prod: raw.Prod}),
+    (FLOATS, {ops.mean: raw.Mean}),
+]
+
+
+def _elementwise(kernel: Callable[..., Tensor]) -> Callable[[Writer, Node], Tensor]:
+    return lambda out, node: kernel(**dict(zip("xy", broadcast_operands(out, node))))
+
+
+def _reduction(kernel: Callable[..., Tensor]) -> Callable[[Writer, Node], Tensor]:
+    return lambda out, node: kernel(
+        input=out[node.inputs[0]], axis=out.vector(node.attrs["axes"]), keep_dims=True
+    )
+
+
+for _table, _rule in ((_ELEMENTWISE, _elementwise), (_REDUCTIONS, _reduction)):
+    for _allowed, _kernels in _table:
+        for _op, _kernel in _kernels.items():
+            SUPPORT.emits(_op, when=dtypes(*_allowed))(_rule(_kernel))
+
+
+@SUPPORT.emits(ops.shift_right_logical, ops.shift_right_arithmetic, when=dtypes(*INTEGERS))
+def _(out: Writer, node: Node) -> Tensor:
+    """`RightShift` extends the sign exactly when its dtype has one."""
+    kind = "u" if node.op is ops.shift_right_logical else "i"
+    dtype = np.dtype(f"{kind}{node.dtype.itemsize}")
+    x, amount = (tf.cast(operand, dtype) for operand in broadcast_operands(out, node))
+    return tf.cast(raw.RightShift(x=x, y=amount), node.dtype)
+
+
+@SUPPORT.emits(ops.convert)
+def _(out: Writer, node: Node) -> Tensor:
+    return tf.cast(out[node.inputs[0]], node.dtype)
+
+
+@SUPPORT.emits(ops.bitcast)
+def _(out: Writer, node: Node) -> Tensor:
+    return raw.Bitcast(input=out[node.inputs[0]], type=tf.as_dtype(node.dtype))
+
+
+@SUPPORT.emits(ops.argmax, ops.argmin, when=dtypes(*_WIDE) & max_rank(5))
+def _(out: Writer, node: Node) -> Tensor:
+    x, [axis] = out[node.inputs[0]], node.attrs["axes"]
+    search: Any = raw.ArgMax if node.op is ops.argmax else raw.ArgMin
+    if is_float(node.data_dtype) and may_be_nan(node.inputs[0]):
+        # The kernel skips NaN, where JAX gives the first one.
+        extreme = raw.Max if node.op is ops.argmax else raw.Min
+        best = extreme(input=x, axis=axis, keep_dims=True)
+        hits = raw.LogicalOr(x=raw.Equal(x=x, y=best), y=raw.IsNan(x=x))
+        x, search = tf.cast(hits, tf.int32), raw.ArgMax
+    return tf.expand_dims(search(input=x, dimension=axis, output_type=tf.int32), axis)
+
+
+@SUPPORT.emits(ops.cumsum, when=dtypes(*_WIDE))
+def _(out: Writer, node: Node) -> Tensor:
+    return raw.Cumsum(x=out[node.inputs[0]], **node.attrs)
+
+
+@SUPPORT.emits(ops.ordered_top_k, when=dtypes(*_WIDE))
+def _(out: Writer, node: Node) -> Tensor:
+    return raw.TopKV2(input=out[node.inputs[0]], k=out.size(node.attrs["k"]))
+
+
+@SUPPORT.emits(ops.matmul, when=dtypes(*_WIDE))
+def _(out: Writer, node: Node) -> Tensor:
+    def factor(x: Node) -> tuple[Tensor, bool]:
+        swapped = (*range(x.rank - 2), x.rank - 1, x.rank - 2)
+        if x.op is ops.transpose and x.attrs["order"] == swapped:
+            return out[x.inputs[0]], True
+        return out[x], False
+
+    (x, flip_x), (y, flip_y) = map(factor, node.inputs)
+    if node.rank == 2:
+        return raw.MatMul(a=x, b=y, transpose_a=flip_x, transpose_b=flip_y)
+    return raw.BatchMatMulV2(x=x, y=y, adj_x=flip_x, adj_y=flip_y)
