@@ -9,6 +9,7 @@ from outjax.tflite.rules import (  # noqa: F401 - each module adds its rules to 
     mended,
     products,
     reductions,
+    scans,
     shapes,
 )
 from outjax.tflite.rules.table import rules

@@ -106,23 +106,22 @@ def _(out: Writer, node: Node) -> Tensor:
     return out.builtin("SELECT_V2", [condition, *filled], node.type)
 
 
-@rules.emits(ops.rem, when=numbers)
+@rules.emits(ops.rem, when=_words)
 def _(out: Writer, node: Node) -> Tensor:
-    """FLOOR_MOD takes the divisor's sign, so the divisor is given the dividend's."""
+    """FLOOR_MOD takes the divisor's sign, so it serves only for magnitudes."""
     x, y = node.inputs
     if value_range(x)[0] >= 0 and value_range(y)[0] >= 0:
         return out.elementwise("FLOOR_MOD", x, y)
     if node.dtype == F32:
         size = out.elementwise("FLOOR_MOD", out.elementwise("ABS", x), out.elementwise("ABS", y))
         return out.elementwise("MUL", size, out.elementwise("SIGN", x))
-    if node.dtype == I32:
-        return out.elementwise("SUB", x, out.elementwise("MUL", out.elementwise("DIV", x, y), y))
-    negative = [
-        out.builtin("LESS", [value, np.int64(0)], value.type.with_dtype(BOOL)) for value in (x, y)
-    ]
-    differ = out.elementwise("NOT_EQUAL", *negative)
-    divisor = out.builtin("SELECT_V2", [differ, out.elementwise("NEG", y), y], node.type)
-    return out.elementwise("FLOOR_MOD", x, divisor)
+    return out.elementwise("SUB", x, out.elementwise("MUL", out.elementwise("DIV", x, y), y))
+
+
+@rules.lowers(ops.rem, when=dtypes(I64))
+def _(x: Array, y: Array) -> Array:
+    floored = floor_mod(x, y)
+    return jnp.where((floored != 0) & ((x < 0) != (y < 0)), floored - y, floored)
 
 
 @rules.rewrites(ops.bit_and, when=dtypes(I32, I64))

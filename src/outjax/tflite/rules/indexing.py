@@ -4,15 +4,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from outjax import ops
-from outjax.frontend import expand
 from outjax.ir import Builder, Dim, Node, Type
 from outjax.ir.types import F32, I32, I64
 from outjax.ops.declare import core_op
 from outjax.passes.matching import splat
-from outjax.passes.support import dtypes, requires
+from outjax.passes.support import Condition, dtypes, requires
 from outjax.tflite.model import Tensor
 from outjax.tflite.rules.table import COPIED, emit_as, rules
 from outjax.tflite.writer import Writer
+
+_wide_rows = requires("several axes", lambda node: node.rank > 1)
 
 emit_as({ops.gather_nd: "GATHER_ND"}, dtypes(*COPIED))
 
@@ -35,11 +36,12 @@ def segments(updates: Array, rows: Array, *, length: Dim, combine: str) -> Array
     return ops.scatter_rows.compute(starts, rows, updates, combine=combine)
 
 
-def _sums_wide_rows(node: Node) -> bool:
-    return node.attrs["combine"] == "add" and (node.rank > 1 or node.dtype == I64)
+def _combines(*kinds: str) -> Condition:
+    return requires(" or ".join(kinds), lambda node: node.attrs["combine"] in kinds)
 
 
-@rules.emits(segments, when=dtypes(F32, I32, I64) & requires("a sum", _sums_wide_rows))
+@rules.emits(segments, when=dtypes(I64) & _combines("add"))
+@rules.emits(segments, when=dtypes(F32, I32) & _combines("add") & _wide_rows)
 def _(out: Writer, node: Node) -> Tensor:
     updates, rows = node.inputs
     operands = [out.reshape(rows, (rows.size, 1)), updates, out.sizes(node.shape)]
@@ -53,7 +55,8 @@ def _(out: Writer, node: Node) -> Tensor:
     return out.builtin(f"UNSORTED_SEGMENT_{kind}", operands, node.type)
 
 
-def _set_rows(x: Array, rows: Array, updates: Array) -> Array:
+@rules.lowers(ops.scatter_rows, when=_combines("set"))
+def _(x: Array, rows: Array, updates: Array, *, combine: str) -> Array:
     if rows.shape[0] == 1:
         return ops.dynamic_update_slice(x, updates, rows[0], *[jnp.int32(0)] * (x.ndim - 1))
     last = segments(lax.iota(I32, rows.shape[0]), rows, length=x.shape[0], combine="max")
@@ -71,23 +74,19 @@ def _largest_by_row(x: Array, rows: Array, updates: Array) -> Array:
     return jnp.maximum(x, largest)
 
 
-def _extreme_rows(x: Array, rows: Array, updates: Array, *, combine: str) -> Array:
+@rules.lowers(ops.scatter_rows, when=dtypes(F32, I32) & _combines("min", "max"))
+def _(x: Array, rows: Array, updates: Array, *, combine: str) -> Array:
     if combine == "max":
         return _largest_by_row(x, rows, updates)
     flip = jnp.negative if x.dtype == F32 else jnp.invert
     return flip(_largest_by_row(flip(x), rows, flip(updates)))
 
 
-@rules.rewrites(ops.scatter_rows)
-def _scatter_as_segments(builder: Builder, node: Node) -> Node | list[Node] | None:
+@rules.rewrites(ops.scatter_rows, when=dtypes(F32, I32) & _combines("add", "multiply"))
+@rules.rewrites(ops.scatter_rows, when=dtypes(I64) & _combines("add"))
+def _scatter_as_segments(builder: Builder, node: Node) -> Node:
     x, rows, updates = node.inputs
     combine = node.attrs["combine"]
-    if combine == "set":
-        return expand(builder, _set_rows, *node.inputs)
-    if node.dtype not in (F32, I32) and (node.dtype, combine) != (I64, "add"):
-        return None
-    if combine in ("min", "max"):
-        return expand(builder, _extreme_rows, *node.inputs, combine=combine)
     combined = builder(segments, updates, rows, length=x.shape[0], combine=combine)
     if combine == "add" and splat(x) == 0:
         return combined
