@@ -1,0 +1,78 @@
+"""From typed inputs to example arguments of fixed sizes."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from outjax.cli.specs import KEY, Input
+from outjax.errors import UsageError
+from outjax.frontend.boundary import invented_example
+from outjax.frontend.shapes import other_sizes, resolve_shapes
+from outjax.ir import Type, sizes
+
+_LARGEST_EXAMPLE = 2**31
+
+
+def shape_spec(entry: Input) -> str | None:
+    """The input's entry in `shapes=`."""
+    is_fixed = all(isinstance(size, int) for size in entry.shape)
+    return None if is_fixed else ", ".join(map(str, entry.shape))
+
+
+def make_examples(
+    inputs: Sequence[Input], chosen: Mapping[str, int], constraints: Sequence[str], least: int
+) -> list[Any]:
+    """An array for each input. A free size is as chosen, or as in an example, or from `least` up."""
+    scope = jax.export.SymbolicScope()
+    shapes = [_symbolic(entry, scope) for entry in inputs]
+    names = sorted(sizes.variables_in(tuple(shapes)))
+    if unknown := [name for name in chosen if name not in names]:
+        known = f"The free sizes are: {', '.join(names)}." if names else "No size is free."
+        raise UsageError(f"--size names {unknown[0]!r}, which no input has. {known}")
+    real = [(shape, x.example) for shape, x in zip(shapes, inputs) if x.example is not None]
+    measured = sizes.bind([shape for shape, _ in real], lambda n, axis: real[n][1].shape[axis])
+    fixed = {**chosen, **measured}
+    variables = _completed(fixed, [name for name in names if name not in fixed], constraints, least)
+    examples = [
+        _invented(entry, sizes.substitute(shape, variables), n) if x is None else x
+        for n, (entry, shape) in enumerate(zip(inputs, shapes))
+        for x in [entry.example]
+    ]
+    texts = [repr(entry.text) for entry in inputs]
+    resolve_shapes(texts, [*map(shape_spec, inputs)], [x.shape for x in examples], constraints)
+    return examples
+
+
+def _symbolic(entry: Input, scope: Any) -> tuple:
+    try:
+        return tuple(jax.export.symbolic_shape(", ".join(map(str, entry.shape)), scope=scope))
+    except (ValueError, ArithmeticError):
+        raise UsageError(
+            f"Cannot read the sizes in {entry.text!r}: each is a number, a name, or a sum or"
+            " product such as 2*n+1."
+        ) from None
+
+
+def _completed(
+    fixed: dict[str, int], free: list[str], constraints: Sequence[str], least: int
+) -> dict[str, int]:
+    start = dict.fromkeys(free, least)
+    rules = [*constraints, *(f"{name} == {value}" for name, value in fixed.items())]
+    if not free or not constraints:
+        return start | fixed
+    # Rejects rules that cannot be read, before they are searched.
+    resolve_shapes([], [], [], constraints)
+    candidates = other_sizes(start | fixed, rules)
+    return next(itertools.chain(candidates, [start | fixed]))
+
+
+def _invented(entry: Input, shape: tuple[int, ...], seed: int) -> Any:
+    if min(shape, default=0) < 0 or np.prod(shape, dtype=object) > _LARGEST_EXAMPLE:
+        raise UsageError(f"Cannot make an example of {entry.text!r} with the shape {list(shape)}.")
+    if entry.dtype == KEY:
+        return jax.random.split(jax.random.key(seed), shape) if shape else jax.random.key(seed)
+    return invented_example(Type(shape, jnp.dtype(entry.dtype)), seed)

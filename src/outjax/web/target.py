@@ -1,0 +1,86 @@
+"""The web format: an ONNX file in a folder that any static host can serve."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from outjax.errors import OutjaxError, UsageError
+from outjax.frontend.mistakes import explained
+from outjax.ir.types import is_float
+from outjax.onnx.target import OnnxTarget
+from outjax.target import Function, Target, Written
+from outjax.web import folder, placement
+from outjax.web import runtime as onnxruntime_web
+from outjax.web.folder import MODEL_FILE
+from outjax.web.rules import RULES
+from outjax.web.size_rules import size_rules
+
+# Of the page's comparison with JAX. Visitors' GPUs round more loosely than a CPU.
+_LEAST_TOLERANCE = 1e-3
+
+
+class _BrowserOnnx(OnnxTarget):
+    def __init__(self) -> None:
+        super().__init__(placement.OPSET)
+        self.support = RULES
+
+
+class WebTarget(Target):
+    """`runtime` says where onnxruntime-web comes from: "npm", "cdn", or a folder that holds it.
+
+    By default it comes from npm, or from the CDN if that fails.
+    """
+
+    is_folder = True
+
+    def __init__(self, runtime: str | os.PathLike[str] | None = None) -> None:
+        if not isinstance(runtime, str | os.PathLike | None):
+            raise UsageError(f'runtime={runtime!r} should be "npm", "cdn" or a folder.')
+        self._runtime = runtime
+        self._onnx = _BrowserOnnx()
+
+    def write(self, functions: Sequence[Function], path: Path) -> Written:
+        function, model = functions[0], path / MODEL_FILE
+        folder.check_ports(function.signature)
+        path.mkdir()
+        written = self._onnx.write(functions, model)
+        if list(path.iterdir()) != [model]:
+            raise OutjaxError("The weights pass 2 GB, which is more than a browser can load.")
+        places = placement.place(model)
+        build = onnxruntime_web.WASM_ONLY if places.obstacle else onnxruntime_web.WITH_WEBGPU
+        runtime = onnxruntime_web.install(self._runtime, build, path)
+        settings = {
+            "sizeRules": size_rules(function.signature),
+            "file": {"url": f"./{MODEL_FILE}", "bytes": model.stat().st_size},
+            "script": runtime.script_url,
+            "binary": {"url": runtime.binary_url, "bytes": runtime.binary_bytes},
+            "webgpuObstacle": places.obstacle,
+            "cpuNodes": places.forced_to_cpu,
+        }
+        folder.write_module(path, function.signature, settings)
+        folder.write_page(path, function.title.strip("<>") or "model", function.description)
+        folder.write_example(path, function.examples, _answers(function), _tolerance(function))
+        folder.write_manifest(path)
+        return Written(written.operators, [*written.notes, *places.notes(), runtime.note])
+
+    def run(self, path: Path, function: Function, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return self._onnx.run(path / MODEL_FILE, function, inputs)
+
+    def owns(self, existing: Path) -> bool:
+        return folder.is_untouched(existing)
+
+
+def _answers(function: Function) -> list[np.ndarray]:
+    with explained(), jax.default_device(jax.devices("cpu")[0]):
+        return list(map(np.asarray, jax.jit(function.call)(*function.examples)))
+
+
+def _tolerance(function: Function) -> float:
+    """A result is only as precise as the narrowest float on the way to it."""
+    nodes = (*function.graph.inputs, *function.graph.walk())
+    floats = {type.dtype for node in nodes for type in node.types if is_float(type.dtype)}
+    return max([_LEAST_TOLERANCE, *(16 * float(jnp.finfo(dtype).eps) for dtype in floats)])
