@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from outjax.errors import Refusal
+from outjax.interpreting.graphs import ALL_OPERANDS, Rule
 from outjax.interpreting.values import (
     NEEDS_X64,
     Undecided,
@@ -66,8 +67,9 @@ def compute(name: str, *operands: Value) -> Value:
     return result.astype(bool) if name in _COMPARISONS else result
 
 
-def elementwise(name: str) -> Callable[..., Value]:
-    return lambda *operands: compute(name, *operands)
+def rule(name: str) -> Rule:
+    affine = name in ("add", "subtract", "multiply", "negative")
+    return Rule(functools.partial(compute, name), folds=True, affine=affine)
 
 
 def extreme(name: str, *operands: Value) -> Value:
@@ -80,6 +82,11 @@ def extreme(name: str, *operands: Value) -> Value:
     if namespace(*operands) is jnp:
         operands = tuple(map(narrowed, operands))
     return functools.reduce(functools.partial(compute, name), operands)
+
+
+MAXIMUM = Rule(functools.partial(extreme, "maximum"), folds=True, raw=ALL_OPERANDS)
+MINIMUM = Rule(functools.partial(extreme, "minimum"), folds=True, raw=ALL_OPERANDS)
+WHERE = Rule(lambda *operands: namespace(*operands).where(*operands), folds=True)
 
 
 def divide(x: Value, y: Value) -> Value:

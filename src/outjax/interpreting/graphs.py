@@ -4,11 +4,12 @@ import functools
 import inspect
 import random
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+from jax.core import Tracer
 
 from outjax.interpreting.files import LoadError, check_nesting
 from outjax.interpreting.values import (
@@ -21,7 +22,7 @@ from outjax.interpreting.values import (
     numbers,
 )
 
-Key: TypeAlias = Hashable  # names a tensor; `None` is an operand that was left out
+Key: TypeAlias = Any  # names a tensor; `None` is an operand that was left out
 Scope: TypeAlias = MutableMapping[Key, Value]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -102,6 +103,10 @@ class Graph:
     @functools.cached_property
     def size(self) -> int:
         return len(self.steps) + sum(child.size for child in self.children)
+
+    @functools.cached_property
+    def all_weight_names(self) -> set[str]:
+        return {*self.weight_names.values()}.union(*(g.all_weight_names for g in self.children))
 
     @functools.cached_property
     def producers(self) -> dict[Key, Step]:
@@ -194,22 +199,32 @@ class Context:
         outputs = self.step.outputs
         return position < len(outputs) and outputs[position] is not None
 
-    def distance(self, start: int, end: int) -> list[Any]:
-        """One operand minus another, where both are traced but move together, as i and i + 2."""
-        distances = []
+    def settled(self, combine: Callable[..., Any], *positions: int) -> list[Any]:
+        """Combine operands elementwise, with `None` wherever the result depends on traced values.
+
+        It finds, for one, that a slice from i to i + 2 has a fixed length.
+        """
+        results = []
         for seed in range(3):
-            trial = ChainMap[Key, Value]({}, self.scope)
-            draw = random.Random(seed)
-            first, last = (self._tried(self.step.inputs[i], trial, draw) for i in (start, end))
-            distances.append([b - a for a, b in zip(numbers(first), numbers(last), strict=True)])
-        if any(other != distances[0] for other in distances):
-            raise NeedsValue
-        return distances[0]
+            trial, draw = ChainMap[Key, Value]({}, self.scope), random.Random(seed)
+            operands = [numbers(self._tried(self.step.inputs[i], trial, draw)) for i in positions]
+            results.append([combine(*elements) for elements in zip(*operands, strict=True)])
+        return [first if others == [first] * 2 else None for first, *others in zip(*results)]
+
+    def elements(self, position: int) -> list[Any]:
+        """An operand's elements, with `None` for those that are traced."""
+        value = self.scope[self.step.inputs[position]]
+        if isinstance(value, Tracer):
+            return self.settled(lambda element: element, position)
+        return numbers(value)
+
+    def distances(self, start: int, end: int) -> list[Any]:
+        return self.settled(lambda first, last: last - first, start, end)
 
     def _tried(self, key: Key, trial: Scope, draw: random.Random) -> Value:
         """A traced value, recomputed with random numbers for whatever is not affine."""
         value, step = trial[key], self.closure.graph.producers.get(key)
-        if is_known(value):
+        if not isinstance(value, Tracer):
             return value
         if not is_small(value.shape) or value.dtype.kind not in "iu":
             raise NeedsValue
@@ -217,7 +232,7 @@ class Context:
         narrow = all(x.dtype.kind in "iu" and is_small(x.shape) for x in operands.values())
         if step and step.rule.affine and narrow:
             for read in operands:
-                self._tried(read, trial, draw)
+                trial[read] = np.asarray(self._tried(read, trial, draw))
             trial.update(zip(step.outputs, Context(step, self.closure, trial).apply()))
         else:
             drawn = [draw.randrange(1 << 20) for _ in range(value.size)]

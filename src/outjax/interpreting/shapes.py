@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from outjax.interpreting.graphs import Context
+from outjax.interpreting.graphs import Context, Rule
 from outjax.interpreting.values import (
     NeedsValue,
     Undecided,
@@ -19,6 +19,7 @@ from outjax.interpreting.values import (
     is_small,
     namespace,
     number,
+    numbers,
     to_jax,
 )
 from outjax.ir.sizes import Dim, is_static
@@ -43,10 +44,14 @@ def broadcast_to(x: Value, shape: Sequence[Dim]) -> Value:
     return jnp.broadcast_to(to_jax(x), tuple(shape))
 
 
-def tile(x: Value, repeats: Sequence[Dim]) -> Value:
+def _tile(x: Value, counts: Value) -> Value:
+    repeats = numbers(counts)
     if is_known(x) and is_small([*x.shape, *repeats]):
         return np.tile(x, repeats)
     return jnp.tile(to_jax(x), tuple(repeats))
+
+
+TILE = Rule(_tile, folds=True, static=(1,))
 
 
 def _range_length(distance: Any, step: Any) -> Dim:
@@ -57,19 +62,24 @@ def _range_length(distance: Any, step: Any) -> Dim:
     return jax.core.max_dim((distance + step - 1) // step, 0)
 
 
-def arange(start: Value, limit: Value, delta: Value, context: Context) -> Value:
-    """Of unconverted operands, which are the step's first three."""
+def _range(start: Value, limit: Value, delta: Value, *, context: Context, **_: Any) -> Value:
     step = number(delta)
     if any(isinstance(bound, jax.core.Tracer) for bound in (start, limit)):
-        count = _range_length(*context.distance(0, 1), step)
+        [distance] = context.distances(0, 1)
     else:
-        count = _range_length(number(limit) - number(start), step)
+        distance = number(limit) - number(start)
+    if distance is None:
+        raise NeedsValue
+    count = _range_length(distance, step)
     if is_known(start) and not has_symbols(start, delta) and is_static([count]):
         if is_small([count]):
             return (number(start) + np.arange(count) * step).astype(start.dtype)
         to_jax(np.array(number(start) + (count - 1) * step, start.dtype))  # the last must fit too
     first, stride = to_jax(start).reshape(()), to_jax(delta).reshape(())
     return first + lax.iota(first.dtype, count) * stride
+
+
+RANGE = Rule(_range, static=(0, 1, 2))
 
 
 def _clamped(bound: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
@@ -96,19 +106,12 @@ def slice_axis(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: i
     return lax.slice_in_dim(x, first, jax.core.max_dim(first, last), min(step, _ENDLESS), axis)
 
 
-def moving_slice(
-    x: Value, axes: Sequence[int], starts: Value, lengths: Sequence[Dim], steps: Sequence[int]
-) -> Array:
-    """A slice of fixed lengths at traced positions."""
-    x, starts = to_jax(x), to_jax(starts)
-    for position, (axis, length, step) in enumerate(zip(axes, lengths, steps, strict=True)):
-        if step < 0:
-            raise NeedsValue
-        axis, length = range(x.ndim)[axis], jax.core.min_dim(length, x.shape[axis])
-        x = slice_axis(
-            lax.dynamic_slice_in_dim(x, starts[position], length, axis), axis, 0, None, step
-        )
-    return x
+def moving_slice(x: Value, axis: int, start: Value, length: Dim | None, step: int = 1) -> Array:
+    """A slice of a fixed length at a traced position."""
+    if length is None or step < 0:
+        raise NeedsValue
+    axis, length = range(x.ndim)[axis], jax.core.min_dim(length, x.shape[axis])
+    return slice_axis(lax.dynamic_slice_in_dim(to_jax(x), start, length, axis), axis, 0, None, step)
 
 
 def split(x: Value, sizes: Sequence[Dim], axis: int) -> list[Value]:
@@ -148,6 +151,18 @@ def pad(x: Value, widths: Sequence[tuple[Dim, Dim]], fill: Value) -> Array:
     x = to_jax(x)
     value = jnp.zeros((), x.dtype) if fill is None else to_jax(fill).reshape(()).astype(x.dtype)
     return lax.pad(x, value, [(low, high, 0) for low, high in widths])
+
+
+def unique(x: np.ndarray, axis: int | None, in_order: bool) -> list[np.ndarray]:
+    """The distinct values, where each first stands, which each element is, and their counts."""
+    values, first, inverse, counts = np.unique(x, True, True, True, axis)
+    order = np.arange(len(first)) if in_order else np.argsort(first)
+    return [
+        values.take(order, axis),
+        first[order],
+        np.argsort(order)[inverse.ravel()],
+        counts[order],
+    ]
 
 
 def reverse_sequences(x: Array, lengths: Array, time_axis: int, batch_axis: int) -> Array:

@@ -61,6 +61,11 @@ def as_floats(before: Dim, after: Dim) -> tuple[Any, Any, Value]:
     return *lengths, jnp.arange(after, dtype=jnp.float32)
 
 
+def whole_factor(before: Dim, after: Dim) -> int | None:
+    factor = after // before
+    return factor if isinstance(factor, int) and factor * before == after else None
+
+
 def take_nearest(x: Array, axis: int, rounded: Value) -> Array:
     """The elements at whole-numbered positions, clamped to the axis."""
     size = x.shape[axis]

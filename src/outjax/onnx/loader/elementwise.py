@@ -51,9 +51,7 @@ _IN_NUMPY = {
     "Sub": "subtract",
     "Xor": "logical_xor",
 }
-for _operator, _name in _IN_NUMPY.items():
-    _affine = _name in ("add", "subtract", "multiply", "negative")
-    rules[_operator] = Rule(arithmetic.elementwise(_name), folds=True, affine=_affine)
+rules.update({name: arithmetic.rule(function) for name, function in _IN_NUMPY.items()})
 
 _UNARY: dict[str, Callable[[Array], Array]] = {
     "Acos": jnp.arccos,
@@ -84,9 +82,11 @@ rules.update({name: Rule(function) for name, function in _UNARY.items()})
 
 rules["Div"] = Rule(arithmetic.divide, folds=True)
 rules["Pow"] = Rule(arithmetic.power, folds=True, raw=ALL_OPERANDS)
-rules["Max"] = Rule(functools.partial(arithmetic.extreme, "maximum"), folds=True, raw=ALL_OPERANDS)
-rules["Min"] = Rule(functools.partial(arithmetic.extreme, "minimum"), folds=True, raw=ALL_OPERANDS)
-rules["Where"] = Rule(lambda *operands: namespace(*operands).where(*operands), folds=True)
+rules["Max"], rules["Min"], rules["Where"] = (
+    arithmetic.MAXIMUM,
+    arithmetic.MINIMUM,
+    arithmetic.WHERE,
+)
 rules["Sum"] = Rule(lambda *operands: functools.reduce(jnp.add, operands))
 rules["Mean"] = Rule(lambda *operands: functools.reduce(jnp.add, operands) / len(operands))
 rules["PRelu"] = Rule(lambda x, slope: jnp.where(x >= 0, x, slope * x))

@@ -84,11 +84,4 @@ def _(x: Array, condition: Value, *, axis: int | None = None) -> Array:
 
 @rules.add("Unique", static=(0,))
 def _(x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Any]:
-    values, first, inverse, counts = np.unique(known(x), True, True, True, axis)
-    order = np.arange(len(first)) if sorted else np.argsort(first)
-    return [
-        values.take(order, axis),
-        first[order],
-        np.argsort(order)[inverse.ravel()],
-        counts[order],
-    ]
+    return shapes.unique(known(x), axis, bool(sorted))

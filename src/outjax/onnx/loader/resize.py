@@ -131,7 +131,7 @@ def _resize(
         crop = crops[position :: len(axes)]
         if length == size and scale in (None, 1) and crop in ([], [0, 1]):
             continue
-        if repeats and isinstance(factor := length // size, int) and factor * size == length:
+        if repeats and (factor := windows.whole_factor(size, length)):
             x = jnp.repeat(x, factor, axis)
             continue
         sources = _sources(transformation, size, length, scale, crop)

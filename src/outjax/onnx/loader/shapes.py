@@ -23,13 +23,7 @@ from outjax.onnx.loader.table import rules
 rules["Shape"] = Rule(lambda x, *, start=0, end=None: from_sizes(x.shape[start:end]), raw=(0,))
 rules["Size"] = Rule(lambda x: from_sizes([math.prod(x.shape)]).reshape(()), raw=(0,))
 rules["Transpose"] = Rule(lambda x, *, perm=None: x.transpose(perm), folds=True)
-rules["Tile"] = Rule(lambda x, repeats: shapes.tile(x, numbers(repeats)), folds=True, static=(1,))
-rules["Range"] = Rule(
-    lambda start, limit, delta, *, stash_type=1, context: shapes.arange(
-        start, limit, delta, context
-    ),
-    static=(0, 1, 2),
-)
+rules["Tile"], rules["Range"] = shapes.TILE, shapes.RANGE
 
 
 @rules.add("Reshape", folds=True, static=(1,), affine=True)
@@ -103,12 +97,14 @@ def _(
     *,
     context: Context,
 ) -> Value:
-    count = len(starts)
-    axes = range(count) if axes is None else numbers(axes)
-    steps = [1] * count if steps is None else numbers(steps)
-    if any(isinstance(bound, jax.core.Tracer) for bound in (starts, ends)):
-        return shapes.moving_slice(x, axes, starts, context.distance(1, 2), steps)
-    for axis, start, end, step in zip(axes, numbers(starts), numbers(ends), steps, strict=True):
+    operands = context.step.inputs
+    firsts, lasts = (context.elements(1), context.elements(2)) if operands[1:] else (starts, ends)
+    axes = range(len(firsts)) if axes is None else numbers(axes)
+    steps = [1] * len(firsts) if steps is None else numbers(steps)
+    for index, (axis, start, end, step) in enumerate(zip(axes, firsts, lasts, steps, strict=True)):
+        if start is None or end is None:
+            x = shapes.moving_slice(x, axis, starts[index], context.distances(1, 2)[index], step)
+            continue
         if step < 0 and isinstance(start, int) and start < 0:
             start = jax.core.max_dim(start + x.shape[axis], 0)  # Python would give nothing
         x = shapes.slice_axis(x, axis, start, end, step)
