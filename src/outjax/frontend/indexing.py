@@ -83,7 +83,8 @@ def _gather(
     if len(starts) == len(addressed) == 1 and sizes[addressed[0]] == 1:
         [axis] = addressed
         found = ops.take(x, _as_int32(indices[..., 0]), fill, axis=axis, wrap=False, clip=clip)
-        order, clip = [*range(axis), *batch_axes, *range(axis + 1, x.ndim)], True
+        found = lax.expand_dims(found, [axis + len(batch)])
+        order, clip = [*range(axis), *batch_axes, *range(axis, x.ndim)], True
     elif math.prod(batch) == 1 or not moving:
         corner = [starts[n].reshape(()) if n in moving else jnp.int32(0) for n in range(x.ndim)]
         found = jnp.broadcast_to(ops.dynamic_slice(x, *corner, sizes=sizes), batch + sizes)
