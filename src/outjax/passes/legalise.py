@@ -106,7 +106,8 @@ class _Legaliser:
         """Changes of dtype or rank after which the target takes the op, or soon will."""
         if node.op not in self.support.emitters and node.op not in self.support.lowerings:
             return
-        for strategy in (*widen.integer_strategies(node), *rank_strategies(node)):
+        retypings = widen.integer_strategies(node) if depth else ()
+        for strategy in (*retypings, *rank_strategies(node)):
             trial = Graph(node.inputs, strategy(Builder(constants.RULES), node))
             if all(self._is_served(new, node, depth) for new in trial.nodes if new.op is node.op):
                 yield strategy
