@@ -5,10 +5,12 @@ result is ready, without the conversion to NumPy that outjax.jit includes.
 """
 
 import functools
-import importlib.util
+import multiprocessing
 import platform
-import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import jax
@@ -104,7 +106,7 @@ def rivals(case):
         "NumPy": case.make(np),
         "jax.jit": jax.jit(case.make(jnp)),
     }
-    if case.with_numba and importlib.util.find_spec("numba"):
+    if case.with_numba and find_spec("numba"):
         import numba
 
         functions["Numba"] = numba.njit(case.make(np))
@@ -122,16 +124,19 @@ def calling(function, args):
     return lambda: function(*args)
 
 
-def first_calls(case):
-    """Median seconds to trace, compile and run a fresh function, in a process that is warm."""
-    samples = {outjax.jit: [], jax.jit: []}
-    for _ in range(1 if len(case.args) > 100 else 3):
-        for jit, times in samples.items():
-            function = case.make(jnp)
-            start = time.perf_counter()
-            jax.block_until_ready(jit(function)(*case.args))
-            times.append(time.perf_counter() - start)
-    return [statistics.median(times) for times in samples.values()]
+def first_call(name, library):
+    """Seconds to decorate, trace, compile and run, once JAX's CPU backend has started."""
+    case, jit = next(case for case in CASES if case.name == name), import_module(library).jit
+    function = case.make(jnp)
+    jax.devices()
+    start = time.perf_counter()
+    jax.block_until_ready(jit(function)(*case.args))
+    return time.perf_counter() - start
+
+
+def in_new_process(function, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *args).result()
 
 
 def against(seconds, name, unit):
@@ -150,9 +155,10 @@ def measure(case):
         {
             name: (waiting if name == "jax.jit" else calling)(function, case.args)
             for name, function in functions.items()
-        }
+        },
+        rounds=31,
     )
-    ours, theirs = first_calls(case)
+    ours, theirs = (in_new_process(first_call, case.name, name) for name in ("outjax", "jax"))
     return [
         case.name,
         functions["outjax.jit"].explain(*case.args).path,

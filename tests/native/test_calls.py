@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import outjax
-from outjax.native import calling, function
+from outjax.native import calling, function, routes
 from tests.support import assert_same, normal
 
 
@@ -222,6 +222,8 @@ def test_disabling_jit_runs_the_python():
         (jnp.tanh, (1000, 1000), "1,000,000 elements"),
         (lambda x: x @ x, (256, 256), "multiplications"),
         (lambda x: jax.pure_callback(np.sin, x, x), (3,), "calls back into Python"),
+        (jnp.sort, (2, 1000), "sort along 1,000"),
+        (jnp.linalg.eigh, (3, 3), "signs"),
         (lambda x: x.astype(jnp.float8_e4m3fn), (3,), "float8_e4m3fn"),
     ],
 )
@@ -231,6 +233,12 @@ def test_what_goes_to_jax_says_why(fn, shape, reason):
     assert path == "jax.jit"
     assert reason in why
     assert_like_jax(fast, fn, x)
+
+
+def test_a_fault_in_the_compiler_costs_only_speed(monkeypatch):
+    monkeypatch.setattr(routes, "write_kernel", None)
+    with pytest.warns(RuntimeWarning, match="outjax failed to compile"):
+        assert outjax.jit(jnp.negative)(2) == -2
 
 
 def test_side_effects_happen_on_every_call():

@@ -77,6 +77,29 @@ def test_matrix_products(m, k, n):
     assert_native(fn, normal(m, k), normal(k, n, seed=1))
 
 
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
+@pytest.mark.parametrize("groups", [1, 2, 4])
+def test_convolutions(layout, groups):
+    def fn(x, kernel):
+        options = {"dimension_numbers": (layout, "HWIO", layout), "feature_group_count": groups}
+        return (
+            lax.conv_general_dilated(x, kernel, (1, 1), "SAME", **options) + 1,
+            lax.conv_general_dilated(-x, kernel, (2, 3), "VALID", (1, 1), (1, 2), **options),
+        )
+
+    x = normal(2, 7, 11, 4) if layout == "NHWC" else normal(2, 4, 7, 11)
+    assert_native(fn, x, normal(3, 2, 4 // groups, 12, seed=1))
+
+
+@pytest.mark.parametrize("length", [5, 300])
+def test_library_functions_and_their_vector_forms(length):
+    def fn(x):
+        unary = (lax.erf, lax.erfc, lax.tan, lax.asin, lax.atan, lax.sinh, lax.asinh, lax.atanh)
+        return [f(x) for f in unary], abs(x) ** x, x ** jnp.round(x), jnp.arctan2(x, x[::-1])
+
+    assert_native(fn, normal(length))
+
+
 def test_batched_and_integer_products():
     assert_native(lambda x, i: (x @ x.mT, jnp.einsum("bij,bik->kj", x, x), i @ i.T),
                   normal(2, 3, 5), integers(3, 9))  # fmt: skip

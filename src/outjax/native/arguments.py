@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -96,7 +96,7 @@ def leaf_type(leaf: Any) -> LeafType:
     return LeafType(aval.shape, aval.dtype, aval.weak_type)
 
 
-def describe(leaf: Any) -> Hashable | None:
+def describe(leaf: Any) -> object:
     """What of an uncommon leaf belongs in the dispatcher's signature. None leaves it to Python."""
     if isinstance(leaf, jax.core.Tracer):
         return None

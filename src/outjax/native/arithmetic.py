@@ -123,13 +123,15 @@ ON_FLOATS: dict[Op, Function] = {
     ops.round_even: _method("intrinsic", "rint"),
     ops.rsqrt: lambda x: 1 / x.intrinsic("sqrt"),
     ops.is_finite: lambda x: x.intrinsic("fabs") < np.inf,
-    ops.power: transcendental.from_library("pow"),
     **{
         getattr(ops, name): getattr(transcendental, name)
-        for name in ("exp", "expm1", "log", "log1p", "sigmoid", "tanh", "sin", "cos")
+        for name in ("exp", "expm1", "log", "log1p", "sigmoid", "tanh", "sin", "cos", "power")
     },
-    **{
-        getattr(ops, name): transcendental.from_library(name)
-        for name in "erf erfc tan asin acos atan atan2 sinh cosh asinh acosh atanh".split()  # noqa: SIM905
-    },
+}
+IN_LIBRARY: dict[Op, Function] = {
+    op: transcendental.from_library(op.name)
+    for op in (
+        *(ops.erf, ops.erfc, ops.tan, ops.asin, ops.acos, ops.atan, ops.atan2),
+        *(ops.sinh, ops.cosh, ops.asinh, ops.acosh, ops.atanh),
+    )
 }

@@ -40,14 +40,17 @@ class Specification(NamedTuple):
 def result_builder(tree: Any, avals: Sequence[Any]) -> Callable[[Sequence[np.ndarray]], Any]:
     """From a kernel's arrays to the function's result. Keys, which NumPy lacks, stay JAX's."""
 
-    def restore(array: np.ndarray, aval: Any) -> Any:
+    def restorer(aval: Any) -> Callable[[np.ndarray], Any] | None:
         if is_key(aval):
-            return jax.random.wrap_key_data(array, impl=compat.key_implementation(aval.dtype))
-        return np.zeros(aval.shape, aval.dtype) if aval.dtype == jax.dtypes.float0 else array
+            return functools.partial(internals.keys_from_words, dtype=aval.dtype)
+        if aval.dtype == jax.dtypes.float0:
+            return lambda _: np.zeros(aval.shape, aval.dtype)
+        return None
 
-    if not any(is_key(aval) or aval.dtype == jax.dtypes.float0 for aval in avals):
+    restorers = [*map(restorer, avals)]
+    if not any(restorers):
         return tree.unflatten
-    return lambda arrays: tree.unflatten(map(restore, arrays, avals))
+    return lambda arrays: tree.unflatten([f(x) if f else x for f, x in zip(restorers, arrays)])
 
 
 def _is_builtin(tree: Any) -> bool:

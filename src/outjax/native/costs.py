@@ -12,6 +12,13 @@ from outjax.native.kernel import Listing
 # Past these, one op takes so long that XLA's threads and tuned kernels repay its overhead.
 _MOST_ELEMENTS = 1 << 17
 _MOST_PRODUCTS = 1 << 20
+# XLA has library routines for these, which beat a definition on longer axes.
+_LONGEST_AXES = {
+    **dict.fromkeys(("lu", "cholesky", "triangular_solve", "qr", "geqrf"), 40),
+    **dict.fromkeys(("eigh", "svd"), 16),
+    **dict.fromkeys(("sort", "top_k"), 400),
+    "fft": 1024,
+}
 # Past these, compiling takes seconds.
 _MOST_EQUATIONS = 20_000
 _MOST_INSTRUCTIONS = 100_000
@@ -42,6 +49,10 @@ def _elements(eqn: Any) -> int:
     return max(map(_size, [*read, *eqn.outvars]), default=0)
 
 
+def _length(eqn: Any) -> int:
+    return eqn.invars[0].aval.shape[eqn.params.get("dimension", eqn.params.get("axis", -1))]
+
+
 def _products(eqn: Any) -> int:
     if eqn.primitive.name == "dot_general":
         (contracted, _), _ = eqn.params["dimension_numbers"]
@@ -62,17 +73,19 @@ def objection_to_program(jaxpr: Any) -> str | None:
             return f"Large work: {name} makes {products:,} multiplications."
         if (elements := _elements(eqn)) > _MOST_ELEMENTS:
             return f"Large work: {name} handles {elements:,} elements."
+        if name in _LONGEST_AXES and (length := _length(eqn)) > _LONGEST_AXES[name]:
+            return f"Large work: {name} along {length:,} elements."
         if count == _MOST_EQUATIONS:
             return f"The program has more than {count:,} ops."
     return "The function has side effects." if jaxpr.effects else None
 
 
 def objection_to_kernel(jaxpr: Any, listing: Listing) -> str | None:
-    """A definition can cost far more than XLA's library routine for a sort or a factorisation."""
+    """Definitions can make a kernel far longer, or slower, than its program suggests."""
     if listing.instructions > _MOST_INSTRUCTIONS:
         return f"The kernel would have {listing.instructions:,} instructions."
     steps = sum(
-        repeats * (_INSTRUCTIONS_PER_ELEMENT * (1 + _elements(eqn)) + _products(eqn))
+        repeats * (_INSTRUCTIONS_PER_ELEMENT * (10 + _elements(eqn)) + _products(eqn))
         for eqn, repeats in _equations(jaxpr)
     )
     if listing.work > 2 * CALL_OVERHEAD + steps:

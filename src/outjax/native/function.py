@@ -113,7 +113,7 @@ class _Function:
 
     def _call_jax(self, /, *args: Any, **kwargs: Any) -> Any:
         result = self._jitted(*args, **kwargs)
-        return jax.tree.map(calling.writable, result) if jax.config.jax_disable_jit else result
+        return jax.tree.map(calling.writable, result) if internals.jit_is_disabled() else result
 
     def _dispatch_entry(self, /, *args: Any, **kwargs: Any) -> tuple[bytes, Any] | None:
         """Where the leaves that the route uses come in the dispatcher's order, and what to call."""
@@ -127,7 +127,7 @@ class _Function:
         """The route, which is None for a call that is JAX's business, and the leaves."""
         static, dynamic = self._statics.split(args, kwargs)
         leaves, tree = jax.tree.flatten(dynamic)
-        if jax.config.jax_disable_jit or any(isinstance(x, jax.core.Tracer) for x in leaves):
+        if internals.jit_is_disabled() or any(isinstance(x, jax.core.Tracer) for x in leaves):
             return None, leaves
         types = arguments.leaf_types(dynamic, leaves)
         key = (_static_key(static), tree, tuple(types), internals.configuration())

@@ -2,18 +2,27 @@
 
 from typing import Any
 
-import jax
 from jax._src import array, config
+from jax._src.random import prng
 
 JAX_ARRAY = array.ArrayImpl
+_KEY_ARRAY = prng.PRNGKeyArray
 # Every setting that can change a trace, as a tuple. It runs no Python.
 configuration = config.trace_context
 
 
+def jit_is_disabled() -> bool:
+    return bool(config.disable_jit.value)
+
+
 def key_words(leaf: Any) -> Any:
     """The uint32 array inside an array of PRNG keys, or None for any other leaf."""
-    return getattr(leaf, "_base_array", None) if isinstance(leaf, jax.Array) else None
+    return leaf._base_array if type(leaf) is _KEY_ARRAY else None
 
 
 def key_kind(keys: Any) -> Any:
     return keys._impl
+
+
+def keys_from_words(words: Any, dtype: Any) -> Any:
+    return _KEY_ARRAY(key_kind(dtype), words)

@@ -9,15 +9,15 @@ import numpy as np
 from outjax import ops
 from outjax.ir import Graph, Node, Type
 from outjax.ir.types import is_complex
-from outjax.native import loops
+from outjax.native import control, loops, reductions
 from outjax.native.arrays import Array, Layout, Leaf
 from outjax.native.assembly import Code
-from outjax.native.control import support
 from outjax.native.machine import ENTRY, host
 from outjax.native.memory import Buffer, Memory
 from outjax.native.region import Region
+from outjax.native.rules import support
 
-__all__ = ["Listing", "support", "write_kernel"]
+_RULE_MODULES = (control, reductions)
 
 _PARAMETERS = "ptr noalias %table, ptr noalias %scratch"
 # XLA treats subnormal numbers as zero, by setting these bits of the control register.

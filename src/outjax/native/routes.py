@@ -1,5 +1,6 @@
 """From a traced program to the way that its calls take: a native kernel, or `jax.jit`."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,10 +9,11 @@ from jax.interpreters import partial_eval
 from outjax.errors import UnsupportedOpError
 from outjax.frontend import compat, import_jaxpr
 from outjax.frontend.importer import type_of
+from outjax.ir import PART, Node
 from outjax.native import calling, costs
-from outjax.native.kernel import support, write_kernel
+from outjax.native.kernel import write_kernel
 from outjax.native.machine import LinkError, assemble
-from outjax.native.rules import STORED
+from outjax.native.rules import STORED, support
 from outjax.passes.legalise import legalise
 
 
@@ -35,10 +37,17 @@ class _LeftToXla(Exception):
     """Carries the reason."""
 
 
+def _reads_singular_vectors(node: Node) -> bool:
+    if node.op is not PART or node.inputs[0].op.name not in ("eigh", "svd"):
+        return False
+    return node.rank == node.inputs[0].inputs[0].rank
+
+
 def _native_route(jaxpr: Any, tree: Any) -> Route:
-    if objection := costs.objection_to_program(jaxpr):
-        raise _LeftToXla(objection)
-    graph = legalise(import_jaxpr(jaxpr), support)
+    graph = import_jaxpr(jaxpr)
+    if any(map(_reads_singular_vectors, graph.walk())):
+        raise _LeftToXla("Only LAPACK gives eigenvectors and singular vectors JAX's signs.")
+    graph = legalise(graph, support)
     for node in graph.outputs:
         if node.dtype not in STORED:
             raise _LeftToXla(f"A native kernel cannot hold {node.dtype}.")
@@ -64,11 +73,16 @@ def _native_route(jaxpr: Any, tree: Any) -> Route:
 
 
 def plan_route(jaxpr: Any, tree: Any) -> Route:
-    try:
-        return _native_route(jaxpr, tree)
-    except (_LeftToXla, UnsupportedOpError, LinkError) as objection:
-        explanation = Explanation("jax.jit", str(objection))
     inner = compat.open_jaxpr(jaxpr)[0]
-    _, needed = partial_eval.dce_jaxpr(inner, [True] * len(inner.outvars))
+    live, needed = partial_eval.dce_jaxpr(inner, [True] * len(inner.outvars))
+    try:
+        if not (reason := costs.objection_to_program(live)):
+            return _native_route(jaxpr, tree)
+    except (_LeftToXla, UnsupportedOpError, LinkError) as objection:
+        reason = str(objection)
+    except Exception as error:
+        # The user's program is valid, since JAX has traced it, so the call can still succeed.
+        reason = f"outjax failed to compile this ({error!r:.200}). Please report it."
+        warnings.warn(f"{reason} The call goes to jax.jit.", RuntimeWarning, stacklevel=5)
     used = [index for index, is_needed in enumerate(needed[-len(inner.invars) :]) if is_needed]
-    return Route(explanation, used, calling.xla_caller(jaxpr, used, tree))
+    return Route(Explanation("jax.jit", reason), used, calling.xla_caller(jaxpr, used, tree))

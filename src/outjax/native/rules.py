@@ -1,4 +1,4 @@
-"""What kernels can compute, and how: every op but control flow."""
+"""The table of what kernels compute, and its rules for elementwise ops and moving data."""
 
 import functools
 import math
@@ -6,28 +6,24 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
 from outjax import ops
-from outjax.ir import Node, Type
+from outjax.ir import Node
 from outjax.ir.types import BF16, BOOL, F16, F32, F64, I32, I64, SIGNED, U32, UNSIGNED
 from outjax.native import arithmetic, arrays, loops
 from outjax.native.arrays import Array, Formula, Index, Layout, Leaf, Reader, item, window
 from outjax.native.assembly import Register
 from outjax.native.region import Region
-from outjax.ops.products import split_spec
-from outjax.passes.support import Support, dtypes, requires
+from outjax.passes.support import Support, always, dtypes, requires
 
 _INTEGERS = (*SIGNED, *UNSIGNED)
-_NUMBERS = (*_INTEGERS, F32, F64)
-STORED = (*_NUMBERS, BOOL, F16, BF16)
+NUMBERS = (*_INTEGERS, F32, F64)
+STORED = (*NUMBERS, BOOL, F16, BF16)
+_MOST_PACKED = 8
 
-support = Support("A native kernel")
+support: Support = Support("A native kernel")
 support.limit = requires(
     "dtypes that a kernel can store",
-    lambda node: all(x.dtype in STORED for x in (*node.inputs, *node.types)),
+    lambda node: all(type.dtype in STORED for x in (node, *node.inputs) for type in x.types),
 )
 
 
@@ -42,16 +38,23 @@ def _emit_elementwise(function: Any, region: Region, node: Node, *operands: Arra
     return Formula(function, tuple(_stretched(region, x, node.shape) for x in operands), node.dtype)
 
 
-for _table, _served in (
-    (arithmetic.ON_ANYTHING, STORED),
-    (arithmetic.ON_ORDERED, (*_NUMBERS, BOOL)),
-    (arithmetic.ON_BITS, (*_INTEGERS, BOOL)),
-    (arithmetic.ON_INTEGERS, _INTEGERS),
-    (arithmetic.ON_NUMBERS, _NUMBERS),
-    (arithmetic.ON_FLOATS, (F32, F64)),
+# On longer arrays of float32, the op's definition runs in vectors and is faster.
+_suits_library = requires(
+    "a short array",
+    lambda node: node.dtype == F64 or node.size <= 256 or node.op.definition is None,
+)
+
+for _table, _when in (
+    (arithmetic.ON_ANYTHING, always),
+    (arithmetic.ON_ORDERED, dtypes(*NUMBERS, BOOL)),
+    (arithmetic.ON_BITS, dtypes(*_INTEGERS, BOOL)),
+    (arithmetic.ON_INTEGERS, dtypes(*_INTEGERS)),
+    (arithmetic.ON_NUMBERS, dtypes(*NUMBERS)),
+    (arithmetic.ON_FLOATS, dtypes(F32, F64)),
+    (arithmetic.IN_LIBRARY, dtypes(F32, F64) & _suits_library),
 ):
     for _op, _function in _table.items():
-        support.emits(_op, when=dtypes(*_served))(functools.partial(_emit_elementwise, _function))
+        support.emits(_op, when=_when)(functools.partial(_emit_elementwise, _function))
 
 
 @support.emits(ops.reshape)
@@ -90,18 +93,26 @@ def _(region: Region, node: Node) -> Array:
 @support.emits(ops.concat)
 def _(region: Region, node: Node, *parts: Array) -> Array:
     result, starts = region.allocate(node.type), [0] * node.rank
+    if node.size == len(parts) <= _MOST_PACKED and all(x.size == 1 for x in node.inputs):
+        # A vector load stalls on memory that was just written one scalar at a time.
+        result.write((), node.attrs["axis"], region.code.vector([*map(region.scalar, parts)]))
+        return result
     for part in parts:
         loops.store(region.code, window(result, starts, part.shape), part)
         starts[node.attrs["axis"]] += part.shape[node.attrs["axis"]]
     return result
 
 
+def padded(region: Region, x: Array, value: Array, padding: Sequence[Any]) -> Array:
+    shape = [low + length + high for length, (low, high) in zip(x.shape, padding)]
+    result = region.copy(_stretched(region, value, shape))
+    loops.store(region.code, window(result, [int(low) for low, _ in padding], x.shape), x)
+    return result
+
+
 @support.emits(ops.pad)
 def _(region: Region, node: Node, x: Array, value: Array) -> Array:
-    result = region.copy(_stretched(region, value, node.shape))
-    starts = [int(low) for low, _ in node.attrs["padding"]]
-    loops.store(region.code, window(result, starts, x.shape), x)
-    return result
+    return padded(region, x, value, node.attrs["padding"])
 
 
 def _in_bounds(index: Register, last: int) -> Index:
@@ -159,7 +170,7 @@ _COMBINE = {
     ops.scatter_rows,
     when=requires(
         "a dtype with arithmetic",
-        lambda node: node.dtype in _NUMBERS or node.attrs["combine"] == "set",
+        lambda node: node.dtype in NUMBERS or node.attrs["combine"] == "set",
     ),
 )
 def _(region: Region, node: Node, x: Array, rows: Array, updates: Array) -> Array:
@@ -174,116 +185,3 @@ def _(region: Region, node: Node, x: Array, rows: Array, updates: Array) -> Arra
 
     loops.nest(code, rows.shape, update_row)
     return result
-
-
-def _bound(dtype: np.dtype, side: str) -> Any:
-    if dtype.kind in "iu":
-        return getattr(np.iinfo(dtype), side)
-    return side == "max" if dtype == BOOL else np.inf if side == "max" else -np.inf
-
-
-def _accumulate(total: Register, x: Register) -> Register:
-    return total.binary("fadd contract" if x.is_float else "add", x)
-
-
-_SUM = loops.Reducer(_accumulate, 0)
-_REDUCERS = {
-    ops.reduce_sum: lambda dtype: _SUM,
-    ops.reduce_prod: lambda dtype: loops.Reducer(operator.mul, 1),
-    ops.reduce_max: lambda dtype: loops.Reducer(arithmetic.maximum, _bound(dtype, "min")),
-    ops.reduce_min: lambda dtype: loops.Reducer(arithmetic.minimum, _bound(dtype, "max")),
-}
-
-
-def _reduced(region: Region, x: Array, shape: Sequence[int], reducer: loops.Reducer) -> Array:
-    """`shape` is that of `x`, with 1 for each axis to reduce."""
-    if 0 in x.shape:
-        return arrays.repeated(region.code.constant(reducer.identity, x.dtype), shape)
-    if x.shape == tuple(shape):
-        return x
-    result = region.allocate(Type(tuple(shape), x.dtype))
-    loops.reduce(region.code, arrays.stretched(result, x.shape), x, reducer)
-    return result
-
-
-@support.emits(ops.reduce_sum, ops.reduce_prod, when=dtypes(*_NUMBERS))
-@support.emits(ops.reduce_max, ops.reduce_min, when=dtypes(*_NUMBERS, BOOL))
-def _(region: Region, node: Node, x: Array) -> Array:
-    return _reduced(region, x, node.shape, _REDUCERS[node.op](node.dtype))
-
-
-def _contracted(region: Region, node: Node, operands: Sequence[Array], spec: str) -> Array:
-    *terms, kept = split_spec(spec)
-    lengths = {label: 1 for term in (kept, *terms) for label in term}
-    for term, x in zip(terms, operands):
-        lengths.update({label: n for label, n in zip(term, x.shape) if n != 1})
-    shape = tuple(lengths.values())
-
-    def factor(term: str, x: Array) -> Array:
-        order = [term.index(label) if label in term else None for label in lengths]
-        repeats = math.prod(shape) > math.prod(x.shape)
-        return arrays.arranged(region.stored(x) if repeats else x, order, shape)
-
-    products = Formula(loops.multiply, tuple(map(factor, terms, operands)), node.dtype)
-    totals = _reduced(region, products, [*node.shape, *[1] * (len(shape) - node.rank)], _SUM)
-    return arrays.reshaped(totals, node.shape)
-
-
-@support.emits(ops.einsum, when=dtypes(*_NUMBERS))
-def _(region: Region, node: Node, *operands: Array) -> Array:
-    return _contracted(region, node, operands, node.attrs["spec"])
-
-
-@support.emits(ops.matmul, when=dtypes(*_NUMBERS))
-def _(region: Region, node: Node, x: Array, y: Array) -> Array:
-    batch = "".join(chr(ord("A") + axis) for axis in range(node.rank - 2))
-    spec = f"{batch[: len(x.shape) - 2]}ik,{batch[: len(y.shape) - 2]}kj->{batch}ij"
-    return _contracted(region, node, (x, y), spec)
-
-
-@support.emits(ops.cumsum, when=dtypes(*_NUMBERS))
-def _(region: Region, node: Node, x: Array) -> Array:
-    code, axis = region.code, node.attrs["axis"]
-    x, result = region.stored(x), region.allocate(node.type)
-    order = [*(other for other in range(node.rank) if other != axis), axis]
-    *outer, length = shape = [node.shape[old] for old in order]
-    source, target = (arrays.arranged(array, order, shape) for array in (x, result))
-
-    def add(row: list[Index], step: Index, total: Register) -> list[Register]:
-        at = [*row, length - 1 - step if node.attrs["reverse"] else step]
-        total = total + Reader(code)(source, at)
-        target.write(at, 0, total)  # type: ignore[union-attr]
-        return [total]
-
-    def sweep(row: list[Index], _: Any) -> None:
-        code.count(length, lambda i, state: add(row, i, *state), [code.constant(0, node.dtype)])
-
-    loops.nest(code, outer, sweep)
-    return result
-
-
-def _first_extreme(extreme: Any, x: jax.Array, *, axes: tuple[int, ...]) -> jax.Array:
-    found = (x == extreme(x, axes, keepdims=True)) | (x != x)
-    positions = jax.lax.broadcasted_iota(I32, x.shape, axes[0])
-    return jnp.min(jnp.where(found, positions, x.shape[axes[0]]), axes, keepdims=True)
-
-
-support.lowers(ops.argmax)(functools.partial(_first_extreme, jnp.max))
-support.lowers(ops.argmin)(functools.partial(_first_extreme, jnp.min))
-
-
-@support.lowers(ops.ordered_top_k)
-def _(x: jax.Array, *, k: int) -> tuple[jax.Array, jax.Array]:
-    """Counts the elements ahead of each. Quadratic, but free of branches and vectorised."""
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    positions = jax.lax.broadcasted_iota(I32, rows.shape, 1)
-    own, other = rows[:, None, :], rows[:, :, None]
-    ahead = (other > own) | ((other == own) & (positions[:, :, None] < positions[:, None, :]))
-    first = jax.lax.broadcasted_iota(I32, rows.shape, 0) * rows.shape[1]
-    places = (first + jnp.sum(ahead, 1, dtype=I32)).ravel()
-
-    def in_order(values: jax.Array) -> jax.Array:
-        ordered = ops.scatter_rows(values.ravel(), places, values.ravel(), combine="set")
-        return ordered.reshape(x.shape)[..., :k]
-
-    return in_order(rows), in_order(positions)

@@ -1,4 +1,4 @@
-"""Exponentials, logarithms and circular functions on whole vectors, to a few units in the last place.
+"""Exponentials, logarithms and sines on whole vectors, to a few units in the last place.
 
 Each reduces its argument to a short interval, and sums a Taylor series there.
 """
@@ -151,18 +151,34 @@ def _sine(x: Register, quarter_turns: int) -> Register:
     return (_bits(result) ^ ((quadrant & 2) << 30)).cast("bitcast", F32)
 
 
-def _circular(name: str, quarter_turns: int) -> Callable[[Register], Register]:
-    def function(x: Register) -> Register:
+def _usually(
+    name: str, is_usual: Callable[..., Register], in_vectors: Callable[..., Register]
+) -> Callable[..., Register]:
+    """A float32 function that leaves to the C library any vector with an unusual lane."""
+
+    def function(x: Register, *others: Register) -> Register:
+        code, library = x.code, from_library(name)
         if x.dtype != F32 or x.lanes < 4:
-            return from_library(name)(x)
-        large = x.intrinsic("fabs") > _LARGEST_REDUCED_ANGLE
-        flags = x.code.compute(f"bitcast {large} to i{x.lanes}", BOOL)
-        any_large = x.code.compute(f"icmp ne i{x.lanes} {flags.name}, 0", BOOL)
-        return x.code.branch(
-            any_large, lambda: [from_library(name)(x)], lambda: [_sine(x, quarter_turns)]
-        )[0]
+            return library(x, *others)
+        flags = code.compute(f"bitcast {is_usual(x, *others)} to i{x.lanes}", BOOL)
+        usual = code.compute(f"icmp eq i{x.lanes} {flags.name}, -1", BOOL)
+        return code.branch(usual, lambda: [in_vectors(x, *others)], lambda: [library(x, *others)])[
+            0
+        ]
 
     return function
 
 
-sin, cos = _circular("sin", 0), _circular("cos", 1)
+def _is_moderate(angle: Register) -> Register:
+    return angle.intrinsic("fabs") < _LARGEST_REDUCED_ANGLE
+
+
+def _positive_power(x: Register, y: Register) -> Register:
+    return exp(y.cast("fpext", F64) * log(x.cast("fpext", F64))).cast("fptrunc", F32)
+
+
+sin = _usually("sin", _is_moderate, lambda x: _sine(x, 0))
+cos = _usually("cos", _is_moderate, lambda x: _sine(x, 1))
+power = _usually(
+    "pow", lambda x, y: (x > 0) & (x < np.inf) & (y.intrinsic("fabs") < np.inf), _positive_power
+)

@@ -1,7 +1,7 @@
 /* Dispatcher: flattens a call, finds the route for its signature, and passes on the leaves used.
  *
- * A signature is words (structure, types, shapes) and objects (static values, keys, treedefs and
- * JAX's configuration). It may be finer than JAX's: Python merges those that trace alike.
+ * A signature is words (structure, types, shapes, JAX's configuration) and objects (static values,
+ * keys, treedefs). It may be finer than JAX's: Python merges those that trace alike.
  */
 
 #include "dispatch.h"
@@ -20,6 +20,8 @@ typedef struct {
     PyObject *static_positions;
     PyObject *entries; /* (words, objects) -> (words, objects, positions, callable) */
     PyObject *latest;
+    PyObject *configurations, *last_configuration;
+    uintptr_t configuration_word;
     PyObject *dict, *weak_references;
 } Dispatcher;
 
@@ -190,6 +192,28 @@ static int add_static(Call *call, PyObject *value)
         : push_object(&call->objects, value);
 }
 
+/* JAX's configuration comes as a new tuple, nearly always of the same objects as last time. Its word
+ * is the address of the first equal tuple, since hashing it on every call would run Python. */
+static int add_configuration(Dispatcher *self, Call *call)
+{
+    PyObject *given = PyObject_CallNoArgs(self->configuration), *last = self->last_configuration;
+    if (!given)
+        return FAILED;
+    Py_ssize_t length = PyTuple_Size(given);
+    if (!last || Py_SIZE(last) != length ||
+        memcmp(&PyTuple_GET_ITEM(last, 0), &PyTuple_GET_ITEM(given, 0), length * sizeof given)) {
+        PyObject *first = length < 0 ? NULL : PyDict_SetDefault(self->configurations, given, given);
+        if (!first) {
+            Py_DECREF(given);
+            return FAILED;
+        }
+        self->configuration_word = (uintptr_t)first;
+        Py_XSETREF(self->last_configuration, Py_NewRef(given));
+    }
+    Py_DECREF(given);
+    return push_word(call, self->configuration_word);
+}
+
 static int is_static_position(Dispatcher *self, Py_ssize_t index, Py_ssize_t count)
 {
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->static_positions); i++) {
@@ -216,12 +240,7 @@ static int add_arguments(Dispatcher *self, Call *call, PyObject *const *args, Py
             return FAILED;
         status = is_static ? add_static(call, value) : add_tree(self, call, value);
     }
-    if (status)
-        return status;
-    PyObject *configuration = PyObject_CallNoArgs(self->configuration);
-    status = configuration ? push_object(&call->objects, configuration) : FAILED;
-    Py_XDECREF(configuration);
-    return status;
+    return status ? status : add_configuration(self, call);
 }
 
 static int matches(PyObject *entry, Call *call)
@@ -231,18 +250,8 @@ static int matches(PyObject *entry, Call *call)
     int same = PyBytes_GET_SIZE(words) == nbytes &&
                PyTuple_GET_SIZE(objects) == call->objects.length &&
                !memcmp(PyBytes_AS_STRING(words), call->words.items, nbytes);
-    for (Py_ssize_t i = 0; same > 0 && i < call->objects.length; i++) {
-        PyObject *known = PyTuple_GET_ITEM(objects, i), *given = call->objects.items[i];
-        if (known == given)
-            continue;
-        /* The configuration is a fresh tuple of the same objects: compare their addresses. */
-        if (PyTuple_CheckExact(known) && PyTuple_CheckExact(given) &&
-            Py_SIZE(known) == Py_SIZE(given) &&
-            !memcmp(PySequence_Fast_ITEMS(known), PySequence_Fast_ITEMS(given),
-                    Py_SIZE(known) * sizeof known))
-            continue;
-        same = PyObject_RichCompareBool(known, given, Py_EQ);
-    }
+    for (Py_ssize_t i = 0; same > 0 && i < call->objects.length; i++)
+        same = PyObject_RichCompareBool(PyTuple_GET_ITEM(objects, i), call->objects.items[i], Py_EQ);
     if (same < 0)
         PyErr_Clear();
     return same > 0;
@@ -326,7 +335,7 @@ static PyObject *dispatcher_new(PyTypeObject *type, PyObject *args, PyObject *Py
     if (!PyArg_ParseTuple(args, "OOOOOOO!O!", &self->find_route, &self->trace, &self->describe,
                           &self->flatten, &self->configuration, &self->jax_array, &PyTuple_Type,
                           &self->static_positions, &PyFrozenSet_Type, &self->static_names) ||
-        !(self->entries = PyDict_New()))
+        !(self->entries = PyDict_New()) || !(self->configurations = PyDict_New()))
         Py_CLEAR(self);
     return (PyObject *)self;
 }
@@ -336,6 +345,7 @@ static int dispatcher_traverse(Dispatcher *self, visitproc visit, void *arg)
     Py_VISIT(self->hooks);
     Py_VISIT(self->entries);
     Py_VISIT(self->latest);
+    Py_VISIT(self->configurations);
     Py_VISIT(self->dict);
     return 0;
 }
@@ -355,6 +365,8 @@ static void dispatcher_dealloc(Dispatcher *self)
     Py_XDECREF(self->hooks);
     Py_XDECREF(self->entries);
     Py_XDECREF(self->latest);
+    Py_XDECREF(self->configurations);
+    Py_XDECREF(self->last_configuration);
     Py_XDECREF(self->dict);
     Py_TYPE(self)->tp_free(self);
 }
