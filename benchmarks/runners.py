@@ -10,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+import outjax
+
 RUNTIMES = {"onnx": "ONNX Runtime", "tflite": "LiteRT"}
 _PACKAGES = {"JAX": "jax", "ONNX Runtime": "onnxruntime", "LiteRT": "ai-edge-litert"}
 
@@ -76,6 +78,10 @@ def tflite_ports(interpreter):
     if "in00" in signature["inputs"]:
         by_name = signature["inputs"], signature["outputs"]
         return [[ports[name] for name in sorted(ports)] for ports in by_name]
+    return _listed_ports(interpreter)
+
+
+def _listed_ports(interpreter):
     details = interpreter.get_input_details(), interpreter.get_output_details()
     return [[port["index"] for port in ports] for ports in details]
 
@@ -108,6 +114,18 @@ def file_call(path, args):
 
 def run_file(path, args):
     return file_call(path, args)()
+
+
+def run_loaded(path, args):
+    """Like `run_file`, but in JAX, through `outjax.load`."""
+    loaded = outjax.load(path)
+    if path.suffix != ".tflite":
+        return jit_call(loaded, args)()
+    interpreter = tflite_interpreter(path)
+    inputs, outputs = tflite_ports(interpreter)
+    listed_inputs, listed_outputs = _listed_ports(interpreter)
+    results = jit_call(loaded, [args[inputs.index(index)] for index in listed_inputs])()
+    return [results[listed_outputs.index(index)] for index in outputs]
 
 
 def jit_call(fn, args):

@@ -83,7 +83,7 @@ class Trial:
     def load_peer(self, format):
         if path := self.files.get((format, PEER)):
             try:
-                loaded = runners.jit_call(outjax.load(path), self.args)()
+                loaded = runners.run_loaded(path, self.args)
                 problem = None if agree(loaded, self.calls[format, PEER]()) else "wrong values"
             except outjax.OutjaxError as error:
                 problem = error
