@@ -1,5 +1,6 @@
 """How much memory it takes to write 3 GB of weights. Needs Linux, and 10 GB of memory."""
 
+import gc
 import multiprocessing
 import re
 import sys
@@ -39,6 +40,7 @@ def measure(path):
         return x
 
     x = rng.standard_normal((1, WIDTH), np.float32)
+    gc.collect()
     Path("/proc/self/clear_refs").write_text("5")  # forgets this process's peak so far
     before, start = memory("VmRSS"), time.perf_counter()
     outjax.export(model, x, path, check=False)
@@ -53,7 +55,8 @@ def measure(path):
         f"`{path.suffix}`",
         f"{size / 1e9:.2f} GB",
         f"{sum(file.stat().st_size for file in path.parent.iterdir()) / 1e9:.2f} GB",
-        f"{added / 1e9:.2f} GB ({added / size:.0%})",
+        f"{before / 1e9:.2f} GB",
+        f"{added / 1e6:.0f} MB ({added / size:.1%} of the weights)",
         runners.duration(seconds),
         f"{error:.0e}",
     ]
@@ -67,7 +70,7 @@ def main():
         fresh = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         with tempfile.TemporaryDirectory() as folder, fresh:
             rows.append(fresh.submit(measure, Path(folder, f"large.{format}")).result())
-    header = ["Format", "Weights", "On disk", "Added to peak memory", "Time", "Largest error"]
+    header = ["Format", "Weights", "On disk", "Memory before", "Added at peak", "Time", "Error"]
     publish("benchmarks.md", "large_files", table(header, rows))
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import outjax
+from outjax.errors import UnsupportedOpError
 
 RUNTIMES = {"onnx": "ONNX Runtime", "tflite": "LiteRT"}
 _PACKAGES = {"JAX": "jax", "ONNX Runtime": "onnxruntime", "LiteRT": "ai-edge-litert"}
@@ -120,12 +121,21 @@ def run_loaded(path, args):
     """Like `run_file`, but in JAX, through `outjax.load`."""
     loaded = outjax.load(path)
     if path.suffix != ".tflite":
-        return jit_call(loaded, args)()
+        return _run_in_jax(loaded, args)
     interpreter = tflite_interpreter(path)
     inputs, outputs = tflite_ports(interpreter)
     listed_inputs, listed_outputs = _listed_ports(interpreter)
-    results = jit_call(loaded, [args[inputs.index(index)] for index in listed_inputs])()
+    results = _run_in_jax(loaded, [args[inputs.index(index)] for index in listed_inputs])
     return [results[listed_outputs.index(index)] for index in outputs]
+
+
+def _run_in_jax(loaded, args):
+    import jax
+
+    try:
+        return jit_call(loaded, args)()
+    except UnsupportedOpError:  # a shape that depends on values, which only eager JAX can follow
+        return [np.asarray(leaf) for leaf in jax.tree.leaves(loaded(*args))]
 
 
 def jit_call(fn, args):
