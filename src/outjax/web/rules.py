@@ -18,12 +18,13 @@ from outjax.onnx.writer import Writer
 from outjax.ops.definitions.numerics import fitted, is_negative
 from outjax.ops.shapes import Axes
 from outjax.passes.ranges import may_be_nan
-from outjax.passes.support import Condition, Support, always, dtypes, requires
+from outjax.passes.support import Condition, Support, always, dtypes, requires, static_shapes
 from outjax.web.placement import OPSET
 
 RULES = Support("onnxruntime-web", support_at(OPSET))
 
 _is_f32 = dtypes(F32)
+_LONGEST_GATHERED_SLICE = 4096  # its indices are stored
 _LARGEST_REDUCED_ANGLE = 2.0**13
 # π in parts so short that their products with a count of half turns are exact in float32.
 _PI_PARTS = (201 / 2**6, 126 / 2**17, 3409 / 2**29)
@@ -87,6 +88,25 @@ _withhold(_is_f32, ops.minimum)
 def _(out: Writer, node: Node) -> str:
     """Never Clip, which loses NaN."""
     return out("Min", *node.inputs)
+
+
+_is_short = requires("short axes", lambda node: max(node.shape) <= _LONGEST_GATHERED_SLICE)
+_is_integer_slice = dtypes(I32, U32) & static_shapes & _is_short
+_withhold(_is_integer_slice, ops.strided_slice)
+
+
+@RULES.emits(ops.strided_slice, when=_is_integer_slice)
+def _(out: Writer, node: Node) -> str:
+    """Slice has a kernel for floats only, and Gather for integers too."""
+    [x], attrs = node.inputs, node.attrs
+    result = out.value(x)
+    for axis, (start, size, stride) in enumerate(
+        zip(attrs["starts"], node.shape, attrs["strides"])
+    ):
+        if size != x.shape[axis]:
+            indices = out.constant(start + stride * np.arange(size), I32)
+            result = out("Gather", result, indices, axis=axis)
+    return result
 
 
 _exp, _log, _power = _kernel(ops.exp, "Exp"), _kernel(ops.log, "Log"), _kernel(ops.power, "Pow")

@@ -51,6 +51,7 @@ class WebTarget(Target):
         if list(path.iterdir()) != [model]:
             raise OutjaxError("The weights pass 2 GB, which is more than a browser can load.")
         places = placement.place(model)
+        cpu_nodes = placement.shorten_names(model, places.forced_to_cpu)
         build = onnxruntime_web.WASM_ONLY if places.obstacle else onnxruntime_web.WITH_WEBGPU
         runtime = onnxruntime_web.install(self._runtime, build, path)
         settings = {
@@ -59,7 +60,7 @@ class WebTarget(Target):
             "script": runtime.script_url,
             "binary": {"url": runtime.binary_url, "bytes": runtime.binary_bytes},
             "webgpuObstacle": places.obstacle,
-            "cpuNodes": places.forced_to_cpu,
+            "cpuNodes": cpu_nodes,
         }
         folder.write_module(path, function.signature, settings)
         folder.write_page(path, function.title.strip("<>") or "model", function.description)

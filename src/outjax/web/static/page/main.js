@@ -31,12 +31,16 @@ function showInputs() {
   $("inputs").replaceChildren(...(cards.length ? cards : [note("This function takes no inputs.")]));
 }
 
+function duration(ms) {
+  if (ms < 0.1) return "under 0.1 ms";
+  return ms < 1000 ? `${ms.toFixed(ms < 100 ? 1 : 0)} ms` : `${(ms / 1000).toFixed(1)} s`;
+}
+
 async function runAndShow(tensors) {
   const start = performance.now();
   const results = await model.run(tensors);
   const elapsed = performance.now() - start;
-  const time = elapsed < 0.1 ? "under 0.1" : elapsed.toFixed(elapsed < 100 ? 1 : 0);
-  $("timing").textContent = `Ran on ${BACKEND_NAMES[model.backend]} in ${time} ms`;
+  $("timing").textContent = `Ran on ${BACKEND_NAMES[model.backend]} in ${duration(elapsed)}`;
   $("outputs").replaceChildren(...outputs.map((port, i) => card(port, view(results[i], port))));
   return { results, elapsed };
 }

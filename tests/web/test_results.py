@@ -1,0 +1,107 @@
+"""Exports in Chromium, on both back ends, against JAX."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from benchmarks.chromium import BACKENDS, load_model, open_module, run_model
+from tests.support import assert_same, normal
+
+EDGES = np.array(
+    [0, -0.0, 1, -1, 0.5, 2.5, -3, 1e-3, 20, -20, 700.3, -100, np.inf, -np.inf, np.nan, 0.3], "f4"
+)
+
+
+def assert_runs_like_jax(page, url, fn, *calls, tolerance=1e-4, backends=BACKENDS):
+    open_module(page, url)
+    for backend in backends:
+        assert load_model(page, backend) == backend
+        for args in calls:
+            expected = jax.tree.leaves(jax.jit(fn)(*args))
+            assert_same(run_model(page, args), expected, tolerance)
+
+
+def test_metropolis_sampler(page, publish):
+    def sample(key, start):
+        def step(x, key):
+            move, accept = jax.random.split(key)
+            proposal = x + 0.5 * jax.random.normal(move, x.shape)
+            gain = 0.5 * (x**2 - proposal**2)
+            x = jnp.where(jnp.log(jax.random.uniform(accept, x.shape)) < gain, proposal, x)
+            return x, x
+
+        return lax.scan(step, start, jax.random.split(key, 20))[1]
+
+    url, report = publish(sample, (jax.random.key(0), normal(4)))
+    assert re.search(r"fall to the CPU: .*BitwiseXor \(uint32\)", " ".join(report.notes))
+    calls = [(jax.random.PRNGKey(seed), normal(4)) for seed in (0, 2**31 - 1)]
+    assert_runs_like_jax(page, url, sample, *calls)
+
+
+def test_a_small_cnn_stays_on_webgpu(page, publish):
+    kernel, weights = normal(3, 3, 3, 8) / 5, normal(8, 10)
+
+    def classify(x):
+        x = lax.conv_general_dilated(
+            x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+        )
+        x = lax.reduce_window(jax.nn.relu(x), -np.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
+        return jax.nn.log_softmax(x.mean((1, 2)) @ weights)
+
+    url, report = publish(classify, (normal(1, 12, 12, 3),), shapes="b, ...")
+    assert "Every op stays on WebGPU." in report.notes
+    assert_runs_like_jax(page, url, classify, (normal(1, 12, 12, 3),), (normal(3, 12, 12, 3),))
+
+
+def test_floats_where_webgpu_kernels_are_loose(page, publish):
+    unary = jnp.log, jnp.exp, jnp.sin, jnp.cos, jnp.arccosh, jnp.arctanh, jnp.round, jnp.sign
+
+    def edges(x, square):
+        return (
+            [f(x) for f in unary],
+            jnp.power(square, square.T),
+            jnp.clip(x, -1, 2),
+            jnp.argmax(x.reshape(4, 4), 1),
+            jnp.max(x.reshape(4, 4), 1),
+            jax.nn.logsumexp(x.reshape(4, 4), 1),
+        )
+
+    args = EDGES, np.tile(EDGES, (16, 1))
+    url, _ = publish(edges, args)
+    assert_runs_like_jax(page, url, edges, args, tolerance=2e-5)
+
+
+def test_integers_and_shapes_that_webgpu_lacks(page, publish):
+    def awkward(n, rows, image, half):
+        flags = n > 0
+        return (
+            jnp.abs(n) % 7 - jnp.sign(n),
+            n[1::2].sum(),
+            n.astype(jnp.uint8) * 3,
+            (flags | flags[::-1]) ^ (n < -5),
+            jnp.zeros(4).at[rows].set(jnp.arange(300.0)),
+            jax.image.resize(image, (1, 7, 9, 2), "linear"),
+            half * half + 1,
+        )
+
+    n = np.array([5, -(2**31), 2**31 - 1, -9, 0, 2**30], np.int32)
+    args = n, np.arange(300, dtype=np.int32) % 3, normal(1, 4, 4, 2), np.float16([0.5, -3])
+    url, _ = publish(awkward, args)
+    assert_runs_like_jax(page, url, awkward, args)
+
+
+def test_dtypes_that_only_webassembly_has(page, publish, tmp_path):
+    def louder(samples):
+        return samples * 3, (samples.astype(jnp.bfloat16) * 0.5).astype(jnp.float32)
+
+    args = (np.array([1, -20000, 256], np.int16),)
+    url, report = publish(louder, args)
+    assert "Every op runs on the CPU" in report.notes[0]
+    assert_runs_like_jax(page, url, louder, args, backends=["wasm"])
+    assert load_model(page, "auto") == "wasm"
+    with pytest.raises(Exception, match=r"WebGPU cannot be used: .* int16"):
+        load_model(page, "webgpu")
