@@ -58,7 +58,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     keys: Sequence[Any]
     if options.programs is not None:
         make, keys = random_case, range(options.seed, options.seed + options.programs)
-        title, groups = "random programs", [f"seed {seed}" for seed in keys]
+        title, groups = "random programs", ["programs"] * len(keys)
     else:
         filters = {"groups": options.group, "containing": options.containing}
         try:

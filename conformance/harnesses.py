@@ -10,7 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from conformance.cases import Arrays, Case, is_key
+from conformance.cases import Case, is_key
+from conformance.invariants import INVARIANTS
 
 DTYPE_CLASSES = ("core", "other")
 _CORE = {"bool", "float32", "int8", "int16", "int32", "uint8", "uint16", "uint32"}
@@ -29,40 +30,13 @@ def group_of(name: str) -> str:
     return _harnesses()[name].group_name
 
 
-def _gram(x: np.ndarray) -> np.ndarray:
-    return x.conj().swapaxes(-1, -2) @ x
-
-
-def _eigh_invariants(results: Arrays) -> Arrays:
-    vectors, values = results
-    rebuilt = (vectors * values[..., None, :]) @ vectors.conj().swapaxes(-1, -2)
-    return [values, rebuilt, _gram(vectors)]
-
-
-def _svd_invariants(results: Arrays) -> Arrays:
-    if len(results) == 1:
-        return results
-    values, u, vh = results
-    count = values.shape[-1]
-    rebuilt = (u[..., :count] * values[..., None, :]) @ vh[..., :count, :]
-    return [values, rebuilt, _gram(u), _gram(vh.swapaxes(-1, -2))]
-
-
-def _approx_top_k_invariants(x: np.ndarray, results: Arrays) -> Arrays:
-    """Unlike `top_k`, it takes tied elements in no particular order."""
-    values, positions = results
-    return [values, np.take_along_axis(x, positions, -1)]
-
-
 def harness_case(name: str) -> Case:
     harness = _harnesses()[name]
     arguments = harness.dyn_args_maker(np.random.RandomState(zlib.crc32(name.encode())))
-    invariants: dict[str, Any] = {
-        "eigh": _eigh_invariants,
-        "svd": _svd_invariants,
-        "approx_top_k": lambda results: _approx_top_k_invariants(arguments[0], results),
-    }
-    return Case(harness.dyn_fun, tuple(arguments), invariants.get(harness.group_name, list))
+    if harness.group_name not in INVARIANTS:
+        return Case(harness.dyn_fun, tuple(arguments))
+    invariants = functools.partial(INVARIANTS[harness.group_name], arguments, harness.params)
+    return Case(harness.dyn_fun, tuple(arguments), invariants)
 
 
 def _dtype_class(name: str) -> str | None:

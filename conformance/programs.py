@@ -196,7 +196,7 @@ def _(s: _Scope, x: Array) -> tuple[Array, Array]:
 
 @_step("fi")
 def _(s: _Scope, x: Array) -> Array:
-    return jnp.tensordot(x[:2], s.like(x)[:2], (range(1, x.ndim), range(1, x.ndim)))
+    return jnp.tensordot(x[:2], s.like(x)[:2], [tuple(range(1, x.ndim))] * 2)
 
 
 @_step("iu", needs_elements=True)

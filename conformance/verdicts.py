@@ -41,10 +41,19 @@ def _from_port(x: np.ndarray, kind: str) -> np.ndarray:
     return np.ascontiguousarray(x).view(f"c{2 * x.itemsize}")[..., 0] if kind == "complex" else x
 
 
+def _run_natively(case: Case) -> Arrays:
+    """`outjax.jit` falls back on JAX, which would pass whatever the case."""
+    fast = outjax.jit(case.function)
+    route, reason = fast.explain(*case.arguments)
+    if route != "native":
+        raise (RunError if reason.startswith("outjax failed") else UnsupportedOpError)(reason)
+    return leaves(fast(*case.arguments))
+
+
 def run_on(target: str, case: Case) -> Arrays:
     """The case's results from a file written without a check, or from `outjax.jit`."""
     if target == "jit":
-        return leaves(outjax.jit(case.function)(*case.arguments))
+        return _run_natively(case)
     program = outjax.trace(case.function, case.arguments)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"case.{target}")

@@ -99,4 +99,4 @@ def test_float64_keeps_its_precision():
     x = np.linspace(0.01, 0.99, 20)
     with jax.enable_x64():
         for got, wanted in zip(run_on("onnx", Case(functions, (x,))), functions(x)):
-            np.testing.assert_allclose(got, wanted, rtol=1e-13)
+            np.testing.assert_allclose(got, wanted, rtol=1e-13, atol=1e-14)

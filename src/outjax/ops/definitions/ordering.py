@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from outjax.errors import Refusal
-from outjax.ir import Dim
+from outjax.ir import Dim, Trait
 from outjax.ir.types import F32, is_complex, is_float
 from outjax.ops.declare import primitive
 from outjax.ops.definitions.arithmetic import signed_in_order
@@ -73,6 +73,24 @@ def sort(*operands: Array, dimension: int, num_keys: int) -> tuple[Array, ...]:
     for key in reversed(earlier):
         order = take_along(order, _ascending(take_along(key, order)))
     return tuple(jnp.moveaxis(take_along(x, order), -1, dimension) for x in rows)
+
+
+# JAX binds these three only in its sorting order, on operands with one zero and one NaN.
+
+
+@primitive("lt_to", traits=Trait.ELEMENTWISE)
+def sorts_before(x: Array, y: Array) -> Array:
+    return (x < y) | ((x == x) & (y != y))
+
+
+@primitive("le_to", traits=Trait.ELEMENTWISE)
+def sorts_no_later(x: Array, y: Array) -> Array:
+    return (x <= y) | (y != y)
+
+
+@primitive("eq_to", traits=Trait.ELEMENTWISE)
+def sorts_together(x: Array, y: Array) -> Array:
+    return (x == y) | ((x != x) & (y != y))
 
 
 def _total_order(x: Array) -> Array:

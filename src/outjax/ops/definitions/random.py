@@ -99,21 +99,41 @@ def random_bits(
     *,
     bit_width: int,
     shape: Shape,
-    num_streams: int = 1,
+    num_streams: int | None = None,
     threefry_partitionable: bool = True,
-) -> tuple[Array, ...]:
+) -> Array | tuple[Array, ...]:
+    """Releases of JAX that have `num_streams` expect a tuple, even of one stream."""
     dtype = np.dtype(f"uint{bit_width}")
-    if num_streams != 1:
-        raise Refusal("Several streams of random bits from one key cannot be exported.")
+    if num_streams is not None and num_streams > 1:
+        return _several_streams(keys, dtype, shape, num_streams, threefry_partitionable)
     if threefry_partitionable:
         first, second = _word_pairs(keys, shape)
-        return (joined_words(first, second) if dtype == U64 else (first ^ second).astype(dtype),)
-    count, batch = math.prod(shape), keys.shape[:-1]
-    words = _word_stream(keys, (count * bit_width + 31) // 32)
+        bits = joined_words(first, second) if dtype == U64 else (first ^ second).astype(dtype)
+    else:
+        bits = _bits_of_stream(keys, dtype, math.prod(shape)).reshape(keys.shape[:-1] + shape)
+    return bits if num_streams is None else (bits,)
+
+
+def _bits_of_stream(keys: Array, dtype: np.dtype, count: Dim) -> Array:
+    words = _word_stream(keys, (count * dtype.itemsize + 3) // 4)
     if dtype == U64:
-        return (joined_words(*jnp.split(words, 2, -1)).reshape(batch + shape),)
-    pieces = lax.collapse(lax.bitcast_convert_type(words, dtype), len(batch))
-    return (lax.slice_in_dim(pieces, 0, count, axis=-1).reshape(batch + shape),)
+        return joined_words(*jnp.split(words, 2, -1))
+    pieces = lax.collapse(lax.bitcast_convert_type(words, dtype), keys.ndim - 1)
+    return lax.slice_in_dim(pieces, 0, count, axis=-1)
+
+
+def _several_streams(
+    keys: Array, dtype: np.dtype, shape: Shape, count: int, partitionable: bool
+) -> tuple[Array, ...]:
+    """A key gives two words for each element, so more take a split."""
+    sources = [keys]
+    if (needed := count if dtype == U64 else count // 2) > 1:
+        split = random_split(keys, shape=(needed,), threefry_partitionable=partitionable)
+        sources = list(jnp.unstack(split, axis=-2))
+    pairs = [raw_bits(key, shape=shape, threefry_partitionable=partitionable) for key in sources]
+    if dtype == U64:
+        return tuple(joined_words(*pair) for pair in pairs)
+    return tuple(word.astype(dtype) for pair in pairs for word in pair)
 
 
 @primitive("iota_2x32_shape")

@@ -97,7 +97,7 @@ def reduce_with(
     xs = [jnp.moveaxis(x, sorted(axes), range(len(axes))).reshape(length, *kept) for x in operands]
     if not isinstance(length, int):
         xs = [jnp.concatenate([start[None], x]) for start, x in zip(starts, xs)]
-        return [x[length] for x in _running(combine, xs, 0)]
+        return [lax.index_in_dim(x, -1, keepdims=False) for x in _running(combine, xs, 0)]
     while length > 1:
         even = length - length % 2
         pairs = combine(*([lax.slice_in_dim(x, n, even, 2) for x in xs] for n in range(2)))

@@ -28,20 +28,23 @@ def _fold_windows(
     window: Shape,
     strides: Axes,
     dilation: Axes,
+    slowest: int = 0,
 ) -> list[Array]:
-    """`step(state, taps)` for each position in the window, in row-major order."""
+    """`step(state, taps)` at each position in the window: row-major, but `slowest` axis first."""
+    order = sorted(range(len(window)), key=lambda axis: axis != slowest)
     if is_static(window) and math.prod(window) <= _MOST_UNROLLED_TAPS:
-        for taps in zip(*(window_taps(x, window, strides, dilation) for x in arrays)):
-            state = step(state, list(taps))
+        taps = list(zip(*(window_taps(x, window, strides, dilation) for x in arrays)))
+        for position in np.arange(len(taps)).reshape(window).transpose(order).flat:
+            state = step(state, list(taps[position]))
         return state
     origin = (0,) * len(window)
     span = slice_limits(origin, state[0].shape, strides)
 
     def visit(position: Array, state: list[Array]) -> list[Array]:
-        starts: list[Array] = []
-        for size, gap in zip(window[::-1], dilation[::-1]):
-            starts.insert(0, lax.rem(position, as_index(size)) * gap)
-            position = lax.div(position, as_index(size))
+        starts = [position] * len(window)
+        for axis in reversed(order):
+            starts[axis] = lax.rem(position, as_index(window[axis])) * dilation[axis]
+            position = lax.div(position, as_index(window[axis]))
         blocks = (dynamic_slice(x, *starts, sizes=span) for x in arrays)
         return step(state, [lax.slice(block, origin, span, strides) for block in blocks])
 
@@ -73,7 +76,9 @@ def reduce_window(
 
     if 0 in shape:
         return tuple(state)
-    return tuple(_fold_windows(step, state, [present, *padded], *window, window_dilation))
+    # XLA's order, which decides whose derivative a tie in a max pool takes.
+    slowest = max((axis for axis, size in enumerate(window_dimensions) if size != 1), default=0)
+    return tuple(_fold_windows(step, state, [present, *padded], *window, window_dilation, slowest))
 
 
 def _extreme(dtype: np.dtype, *, highest: bool) -> Array:
