@@ -210,6 +210,17 @@ def test_closing_over_a_tracer():
     assert jax.grad(lambda y: outjax.jit(lambda x: x * y)(3.0))(2.0) == 3
 
 
+def test_constant_arguments_are_traced_too():
+    squares = outjax.jit(lambda x: x**2)
+    assert squares(np.arange(4))[3] == 9
+    assert jax.jit(lambda i: squares(np.arange(4))[i])(3) == 9
+
+
+def test_other_kinds_of_key_go_to_jax():
+    key = jax.random.key(1, impl="rbg")
+    assert outjax.jit(lambda key: key)(key) == key
+
+
 def test_disabling_jit_runs_the_python():
     fast = outjax.jit(lambda x: x if x > 0 else -x)
     with jax.disable_jit():

@@ -42,6 +42,13 @@ def test_reductions_over_any_axes(shape):
     assert_native(fn, normal(*shape))
 
 
+@pytest.mark.parametrize("shape", [(130_001, 1), (16_001, 8), (40_000, 3)])
+def test_long_sums_lose_little_to_rounding(shape):
+    fast, x = outjax.jit(lambda x: x.sum(0)), np.full(shape, 0.1, np.float32)
+    assert fast.explain(x).path == "native"
+    np.testing.assert_allclose(fast(x), x.sum(0, float), rtol=1e-5)
+
+
 def test_nan_reaches_extremes_and_is_hidden_by_where():
     x = normal(3, 21)
     x[1, 20] = x[2, 0] = np.nan

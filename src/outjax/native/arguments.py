@@ -97,13 +97,9 @@ def leaf_type(leaf: Any) -> LeafType:
 
 
 def describe(leaf: Any) -> object:
-    """What of an uncommon leaf belongs in the dispatcher's signature. None leaves it to Python."""
-    if isinstance(leaf, jax.core.Tracer):
-        return None
+    """What of an uncommon leaf belongs in the dispatcher's signature."""
     if (words := internals.key_words(leaf)) is not None:
-        return None if describe(words) is None else (internals.key_kind(leaf), words.shape)
-    if type(leaf) is internals.JAX_ARRAY:
-        return leaf.aval
+        return internals.key_kind(leaf), words.aval
     try:
         return leaf_type(leaf)
     except TypeError:

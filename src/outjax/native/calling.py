@@ -86,7 +86,7 @@ def _call_with_ctypes(kernel: Specification, *leaves: Any) -> Any:
 
 def writable(result: Any, *, is_private: bool = False) -> Any:
     """A result of JAX's as a NumPy array. A large one that nobody else has is not copied."""
-    if isinstance(result, jax.core.Tracer) or internals.key_words(result) is not None:
+    if internals.key_words(result) is not None:
         return result
     array = np.asarray(result)
     if not (is_private and array.nbytes > _LARGEST_COPIED_BYTES and array.flags.c_contiguous):

@@ -11,7 +11,6 @@ import jax
 import numpy as np
 
 from outjax.errors import UsageError
-from outjax.frontend import compat
 from outjax.native import arguments, calling, internals
 from outjax.native.arguments import ArgumentTypeError, Statics
 from outjax.native.machine import host
@@ -80,6 +79,8 @@ class _Function:
                 arguments.describe,
                 jax.tree_util.default_registry.flatten,
                 internals.configuration,
+                internals.current_trace,
+                internals.NO_TRACE,
                 internals.JAX_ARRAY,
                 *self._statics,
             )
@@ -113,7 +114,7 @@ class _Function:
 
     def _call_jax(self, /, *args: Any, **kwargs: Any) -> Any:
         result = self._jitted(*args, **kwargs)
-        return jax.tree.map(calling.writable, result) if internals.jit_is_disabled() else result
+        return result if internals.is_tracing() else jax.tree.map(calling.writable, result)
 
     def _dispatch_entry(self, /, *args: Any, **kwargs: Any) -> tuple[bytes, Any] | None:
         """Where the leaves that the route uses come in the dispatcher's order, and what to call."""
@@ -127,27 +128,25 @@ class _Function:
         """The route, which is None for a call that is JAX's business, and the leaves."""
         static, dynamic = self._statics.split(args, kwargs)
         leaves, tree = jax.tree.flatten(dynamic)
-        if internals.jit_is_disabled() or any(isinstance(x, jax.core.Tracer) for x in leaves):
+        if internals.jit_is_disabled() or internals.is_tracing():
             return None, leaves
         types = arguments.leaf_types(dynamic, leaves)
         key = (_static_key(static), tree, tuple(types), internals.configuration())
         if key not in self._routes:
             with self._lock:
-                if key not in self._routes and (route := self._trace(static, tree, types)):
-                    self._routes[key] = route
-        return self._routes.get(key), leaves
+                if key not in self._routes:
+                    self._routes[key] = self._trace(static, tree, types)
+        return self._routes[key], leaves
 
-    def _trace(self, static: dict, tree: Any, types: list[arguments.LeafType]) -> Route | None:
+    def _trace(self, static: dict, tree: Any, types: list[arguments.LeafType]) -> Route:
         abstract = {x: jax.ShapeDtypeStruct(*x[:2], weak_type=x.weak_type) for x in set(types)}
         args, kwargs = tree.unflatten([abstract[x] for x in types])
         for place, value in static.items():
             (args if isinstance(place, int) else kwargs)[place] = value
         traced = self._jitted.trace(*args, **kwargs)
-        consts = compat.open_jaxpr(traced.jaxpr)[1]
-        closes_over_tracers = len(traced.jaxpr.in_avals) != len(types) or any(
-            isinstance(x, jax.core.Tracer) for x in consts
-        )
-        return None if closes_over_tracers else plan_route(traced.jaxpr, traced.out_tree)
+        if len(traced.jaxpr.in_avals) != len(types):
+            raise UsageError("The function closes over a tracer that outlived its transformation.")
+        return plan_route(traced.jaxpr, traced.out_tree)
 
 
 def _static_key(static: dict[int | str, Any]) -> frozenset:

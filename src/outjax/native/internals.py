@@ -2,13 +2,19 @@
 
 from typing import Any
 
-from jax._src import array, config
+from jax._src import array, config, core
 from jax._src.random import prng
 
 JAX_ARRAY = array.ArrayImpl
 _KEY_ARRAY = prng.PRNGKeyArray
 # Every setting that can change a trace, as a tuple. It runs no Python.
 configuration = config.trace_context
+# Its `value` is the innermost transformation at work.
+current_trace, NO_TRACE = core.trace_state_strong_ref, core.eval_trace
+
+
+def is_tracing() -> bool:
+    return current_trace.value is not NO_TRACE
 
 
 def jit_is_disabled() -> bool:

@@ -11,6 +11,9 @@ from outjax.native.machine import host
 # Rows of a matrix product that are summed together, sharing each load of the other operand.
 _ROWS_AT_ONCE = 4
 
+# A longer chain of additions is split in two levels, so that rounding errors stay small.
+_LONGEST_CHAIN = 512
+
 State = list[Register]
 
 
@@ -134,7 +137,7 @@ def multiply(x: Register, y: Register) -> Register:
 def reduce(code: Code, target: Any, array: Array, reducer: Reducer) -> None:
     """Combine the elements of `array` that fall on each element of `target`.
 
-    `target` has been stretched to the shape of `array`, which is not empty.
+    `target` has been stretched to the shape of `array`, which is not empty, along some axis.
     """
     target, array = _merged(target, array)
     axis = _vector_axis(target, array)
@@ -192,14 +195,31 @@ class _Reduction(NamedTuple):
             for total, row in zip(totals, rows)
         ]
 
+    def _chain(self, trips: int, add: Callable[[Index, State], State], totals: State) -> State:
+        code = self.code
+        if trips <= _LONGEST_CHAIN or not totals[0].is_float:
+            return code.count(trips, add, totals)
+        blocks, rest = divmod(trips, _LONGEST_CHAIN)
+
+        def block(first: Index, count: int, totals: State) -> State:
+            start = self._identities(len(totals), totals[0].lanes)
+            parts = code.count(count, lambda i, parts: add(first + i, parts), start)
+            return [*map(self.reducer.combine, totals, parts)]
+
+        totals = code.count(
+            blocks, lambda n, t: block(n * _LONGEST_CHAIN, _LONGEST_CHAIN, t), totals
+        )
+        return block(trips - rest, rest, totals)
+
     def _along_kept_axis(self, rows: list[list[Index]], start: Index, lanes: int) -> None:
         reduced = self.array.shape[self.kept : -1]
-        totals = nest(
-            self.code,
-            reduced,
-            lambda index, totals: self._add(totals, rows, [*index, start], lanes),
-            self._identities(len(rows), lanes),
-        )
+
+        def sweep(index: list[Index], totals: State) -> State:
+            return self._chain(
+                reduced[-1], lambda i, t: self._add(t, rows, [*index, i, start], lanes), totals
+            )
+
+        totals = nest(self.code, reduced[:-1], sweep, self._identities(len(rows), lanes))
         for row, total in zip(rows, totals):
             self.target.write([*row, *[0] * len(reduced), start], len(row) + len(reduced), total)
 
@@ -208,7 +228,7 @@ class _Reduction(NamedTuple):
         width = min(width, length)
 
         def sweep(index: list[Index], totals: State) -> State:
-            totals = self.code.count(
+            totals = self._chain(
                 length // width,
                 lambda number, totals: self._add(totals, rows, [*index, number * width], width),
                 totals,

@@ -5,7 +5,7 @@ import itertools
 import threading
 from typing import Any, NamedTuple
 
-from outjax.errors import require
+from outjax.errors import Refusal, require
 
 ENTRY = "kernel"
 
@@ -24,10 +24,6 @@ class Host(NamedTuple):
 class MachineCode(NamedTuple):
     address: int
     library: Any  # unloads the code when it is collected
-
-
-class LinkError(Exception):
-    """The code needs a routine that this process does not have."""
 
 
 @functools.cache
@@ -57,5 +53,5 @@ def assemble(assembly: str) -> MachineCode:
         try:
             library = builder.export_symbol(ENTRY).link(linker, f"outjax{next(_library_numbers)}")
         except RuntimeError as error:
-            raise LinkError(str(error)) from None
+            raise Refusal(f"The kernel needs a routine that this process lacks: {error}") from None
     return MachineCode(library[ENTRY], library)

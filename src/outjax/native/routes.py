@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from jax.interpreters import partial_eval
 
-from outjax.errors import UnsupportedOpError
+from outjax.errors import Refusal, UnsupportedOpError
 from outjax.frontend import compat, import_jaxpr
-from outjax.frontend.importer import type_of
+from outjax.frontend.importer import is_key, require_threefry, type_of
 from outjax.ir import PART, Node
 from outjax.native import calling, costs
 from outjax.native.kernel import write_kernel
-from outjax.native.machine import LinkError, assemble
+from outjax.native.machine import assemble
 from outjax.native.rules import STORED, support
 from outjax.passes.legalise import legalise
 
@@ -33,10 +33,6 @@ class Route(NamedTuple):
     call: Callable[..., Any]
 
 
-class _LeftToXla(Exception):
-    """Carries the reason."""
-
-
 def _reads_singular_vectors(node: Node) -> bool:
     if node.op is not PART or node.inputs[0].op.name not in ("eigh", "svd"):
         return False
@@ -44,17 +40,19 @@ def _reads_singular_vectors(node: Node) -> bool:
 
 
 def _native_route(jaxpr: Any, tree: Any) -> Route:
+    for aval in filter(is_key, (*jaxpr.in_avals, *jaxpr.out_avals)):
+        require_threefry(aval)
     graph = import_jaxpr(jaxpr)
     if any(map(_reads_singular_vectors, graph.walk())):
-        raise _LeftToXla("Only LAPACK gives eigenvectors and singular vectors JAX's signs.")
+        raise Refusal("Only LAPACK gives eigenvectors and singular vectors JAX's signs.")
     graph = legalise(graph, support)
     for node in graph.outputs:
         if node.dtype not in STORED:
-            raise _LeftToXla(f"A native kernel cannot hold {node.dtype}.")
+            raise Refusal(f"A native kernel cannot hold {node.dtype}.")
     arguments, results = [*map(type_of, jaxpr.in_avals)], [*map(type_of, jaxpr.out_avals)]
     listing = write_kernel(graph, arguments, results)
     if objection := costs.objection_to_kernel(jaxpr, listing):
-        raise _LeftToXla(objection)
+        raise Refusal(objection)
     code, used = assemble(listing.assembly), listing.used
     specification = calling.Specification(
         code.address,
@@ -78,7 +76,7 @@ def plan_route(jaxpr: Any, tree: Any) -> Route:
     try:
         if not (reason := costs.objection_to_program(live)):
             return _native_route(jaxpr, tree)
-    except (_LeftToXla, UnsupportedOpError, LinkError) as objection:
+    except (Refusal, UnsupportedOpError) as objection:
         reason = str(objection)
     except Exception as error:
         # The user's program is valid, since JAX has traced it, so the call can still succeed.

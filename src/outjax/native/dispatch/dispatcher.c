@@ -8,16 +8,16 @@
 
 #define INLINE_ITEMS 96
 
-enum { FAILED = -1, FLATTENED, TRACED };
+enum { FAILED = -1 };
 /* Any other word that begins an entry is the address of a type. */
 enum { STATIC_VALUE = 1, CUSTOM_NODE, OTHER_LEAF };
 
 typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
-    PyObject *hooks; /* the constructor's arguments, which the next eight borrow from */
-    PyObject *find_route, *trace, *describe, *flatten, *configuration, *jax_array, *static_names;
-    PyObject *static_positions;
+    PyObject *hooks; /* the constructor's arguments, which the next ten borrow from */
+    PyObject *find_route, *call_jax, *describe, *flatten, *configuration, *jax_array, *static_names;
+    PyObject *static_positions, *current_trace, *no_trace;
     PyObject *entries; /* (words, objects) -> (words, objects, positions, callable) */
     PyObject *latest;
     PyObject *configurations, *last_configuration;
@@ -25,7 +25,7 @@ typedef struct {
     PyObject *dict, *weak_references;
 } Dispatcher;
 
-static PyObject *aval_name;
+static PyObject *aval_name, *value_name;
 
 /* A growing array of words or of objects, which starts on the stack. */
 typedef struct {
@@ -130,17 +130,13 @@ static int add_dict(Dispatcher *self, Call *call, PyObject *dict)
     return status;
 }
 
-/* Takes over the reference to `description`, which is None for a tracer. */
+/* Takes over the reference to `description`. */
 static int add_described(Call *call, PyObject *leaf, PyObject *description)
 {
-    if (!description)
-        return FAILED;
-    int status = description == Py_None ? TRACED : 0;
-    if (!status && (push_word(call, OTHER_LEAF) || push_object(&call->objects, description) ||
-                    push_object(&call->leaves, leaf)))
-        status = FAILED;
-    Py_DECREF(description);
-    return status;
+    int failed = !description || push_word(call, OTHER_LEAF) ||
+                 push_object(&call->objects, description) || push_object(&call->leaves, leaf);
+    Py_XDECREF(description);
+    return failed ? FAILED : 0;
 }
 
 /* Only JAX's registry knows whether this is a node or a leaf. */
@@ -307,15 +303,23 @@ static PyObject *dispatcher_call(PyObject *object, PyObject *const *args, size_t
                                  PyObject *names)
 {
     Dispatcher *self = (Dispatcher *)object;
+    PyObject *trace = PyObject_GetAttr(self->current_trace, value_name);
+    if (!trace)
+        return NULL;
+    int is_traced = trace != self->no_trace;
+    Py_DECREF(trace);
+    if (is_traced)
+        return PyObject_Vectorcall(self->call_jax, args, nargsf, names);
+
     Call call;
     stack_start(&call.words);
     stack_start(&call.objects);
     stack_start(&call.leaves);
     int status = add_arguments(self, &call, args, PyVectorcall_NARGS(nargsf), names);
-    PyObject *entry = status == FLATTENED ? find_entry(self, &call, args, nargsf, names) : NULL;
+    PyObject *entry = status ? NULL : find_entry(self, &call, args, nargsf, names);
     PyObject *answer = NULL;
-    if (status == TRACED || entry == Py_None)
-        answer = PyObject_Vectorcall(self->trace, args, nargsf, names);
+    if (entry == Py_None)
+        answer = PyObject_Vectorcall(self->call_jax, args, nargsf, names);
     else if (entry)
         answer = follow(entry, &call);
     Py_XDECREF(entry);
@@ -332,9 +336,10 @@ static PyObject *dispatcher_new(PyTypeObject *type, PyObject *args, PyObject *Py
         return NULL;
     self->vectorcall = dispatcher_call;
     self->hooks = Py_NewRef(args);
-    if (!PyArg_ParseTuple(args, "OOOOOOO!O!", &self->find_route, &self->trace, &self->describe,
-                          &self->flatten, &self->configuration, &self->jax_array, &PyTuple_Type,
-                          &self->static_positions, &PyFrozenSet_Type, &self->static_names) ||
+    if (!PyArg_ParseTuple(args, "OOOOOOOOO!O!", &self->find_route, &self->call_jax, &self->describe,
+                          &self->flatten, &self->configuration, &self->current_trace,
+                          &self->no_trace, &self->jax_array, &PyTuple_Type, &self->static_positions,
+                          &PyFrozenSet_Type, &self->static_names) ||
         !(self->entries = PyDict_New()) || !(self->configurations = PyDict_New()))
         Py_CLEAR(self);
     return (PyObject *)self;
@@ -414,7 +419,8 @@ PyMODINIT_FUNC PyInit__dispatch(void)
 {
     import_array();
     aval_name = PyUnicode_InternFromString("aval");
-    PyObject *module = aval_name ? PyModule_Create(&definition) : NULL;
+    value_name = PyUnicode_InternFromString("value");
+    PyObject *module = aval_name && value_name ? PyModule_Create(&definition) : NULL;
     if (module &&
         (PyModule_AddType(module, &DispatcherType) || PyModule_AddType(module, &KernelType)))
         Py_CLEAR(module);
