@@ -4,6 +4,7 @@ from outjax.tflite.rules import (  # noqa: F401 - each module adds its rules to 
     activations,
     arithmetic,
     control,
+    convolutions,
     images,
     indexing,
     mended,

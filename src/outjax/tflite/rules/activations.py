@@ -57,13 +57,15 @@ def _(out: Writer, node: Node) -> Tensor:
 
 @rules.emits(ops.softplus, when=floats)
 def _(out: Writer, node: Node) -> Tensor:
-    """max(x, 0) + log1p(e), with e = exp(-|x|). Rounding 1 + e loses a part, which is added."""
+    """max(x, 0) + log1p(exp(-|x|)). LOG is coarse near 1, so log1p(e) is 2 atanh(e / (e + 2))."""
     [x] = node.inputs
     small = out.elementwise("EXP", out.elementwise("MUL", out.elementwise("ABS", x), -1))
-    rounded = out.elementwise("ADD", small, 1, fused_activation_function="RELU")
-    lost = out.elementwise("SUB", small, out.elementwise("SUB", rounded, 1))
-    log1p = out.elementwise("ADD", out.elementwise("LOG", rounded), lost)
-    return out.elementwise("ADD", out.elementwise("RELU", x), log1p)
+    ratio = out.elementwise("DIV", small, out.elementwise("ADD", small, 2))
+    square = out.elementwise("SQUARE", ratio)
+    series: Tensor | float = 2 / 11
+    for power in (9, 7, 5, 3, 1):
+        series = out.elementwise("ADD", out.elementwise("MUL", square, series), 2 / power)
+    return out.elementwise("ADD", out.elementwise("RELU", x), out.elementwise("MUL", ratio, series))
 
 
 @rules.emits(ops.softmax, ops.log_softmax, when=floats)

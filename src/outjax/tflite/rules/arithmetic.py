@@ -55,7 +55,7 @@ emit_as({ops.power: "POW", ops.sigmoid: "LOGISTIC", ops.tanh: "TANH"}, floats)
 emit_as({ops.lt: "LESS", ops.le: "LESS_EQUAL"}, numbers)
 emit_as({ops.eq: "EQUAL", ops.ne: "NOT_EQUAL"}, dtypes(BOOL, F32, I32, I64) & few_axes)
 emit_as({ops.bit_and: "LOGICAL_AND", ops.bit_or: "LOGICAL_OR"}, _booleans)
-emit_as({ops.bit_not: "LOGICAL_NOT", ops.bit_xor: "NOT_EQUAL"}, _booleans)
+emit_as({ops.bit_xor: "NOT_EQUAL"}, _booleans)
 emit_as({ops.bit_xor: "BITWISE_XOR"}, dtypes(I8, I16, I32, U8, U16, U32) & few_axes)
 emit_as({ops.shift_right_arithmetic: "RIGHT_SHIFT"}, dtypes(I8, I16, I32) & few_axes)
 emit_as({ops.shift_right_logical: "RIGHT_SHIFT"}, dtypes(U8, U16, U32) & few_axes)
@@ -73,6 +73,12 @@ def _through_int64(builder: Builder, node: Node) -> Node | None:
     if U64 in (x.dtype, node.dtype) and {x.dtype.kind, node.dtype.kind} <= set("biu"):
         return builder.remake(node, builder(ops.convert, x, dtype=I64))
     return None
+
+
+@rules.emits(ops.bit_not, when=_booleans)
+def _(out: Writer, node: Node) -> Tensor:
+    """Many times as fast as LOGICAL_NOT."""
+    return out.elementwise("EQUAL", node.inputs[0], False)
 
 
 @rules.emits(ops.neg, when=floats)

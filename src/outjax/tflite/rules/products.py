@@ -1,10 +1,14 @@
 """Matrix products. XNNPACK packs constant weights once, and others at each call."""
 
+import math
+
 import numpy as np
 
 from outjax import ops
-from outjax.ir import CONSTANT, Node
-from outjax.ir.types import F32
+from outjax.ir import CONSTANT, Builder, Node
+from outjax.ir.sizes import surely_le
+from outjax.ir.types import F32, I32, SIGNED, UNSIGNED
+from outjax.passes.ranges import value_range
 from outjax.passes.support import constant_operand, dtypes, max_rank, requires
 from outjax.tflite.model import Tensor
 from outjax.tflite.rules.table import floats, rules
@@ -55,3 +59,15 @@ def _(out: Writer, node: Node) -> Tensor:
         rank = len(y.shape)
         y = out.transpose(y, (*range(rank - 2), rank - 1, rank - 2))
     return out.builtin("BATCH_MATMUL", [x, y], node.type, adj_y=flipped)
+
+
+def _is_exact(node: Node) -> bool:
+    """Whether every partial sum of an integer product is a float32."""
+    largest = math.prod(max(map(abs, value_range(x))) for x in node.inputs)
+    return surely_le(largest * node.inputs[0].shape[-1], 2**24)
+
+
+@rules.rewrites(ops.matmul, when=dtypes(*SIGNED, *UNSIGNED) & requires("small sums", _is_exact))
+def _in_floats(builder: Builder, node: Node) -> Node:
+    product = builder(ops.matmul, *(builder(ops.convert, x, dtype=F32) for x in node.inputs))
+    return builder(ops.convert, builder(ops.convert, product, dtype=I32), dtype=node.dtype)

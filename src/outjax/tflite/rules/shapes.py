@@ -15,6 +15,7 @@ from outjax.tflite.rules.table import COPIED, STORED, few_axes, is_number, is_po
 from outjax.tflite.writer import Operand, Writer
 
 _LARGEST_STORED = 1024  # elements of a constant that could be computed instead
+_SHORT_ROW, _MANY_ELEMENTS = 4, 4096
 _NEUTRAL = {F32: ("MUL", 1), I32: ("ADD", 0), I64: ("ADD", 0), BOOL: ("EQUAL", True)}
 
 _sliced = dtypes(*COPIED, U32) & max_rank(5)
@@ -93,6 +94,39 @@ def sliced(
         ends.append(0 if reaches_end else _from_an_end(limit, x.shape[axis]))
     operands = [x, *map(out.sizes, (begins, ends, strides))]
     return out.builtin("STRIDED_SLICE", operands, result, end_mask=end_mask)
+
+
+def _has_many_short_rows(x: Node) -> bool:
+    """XNNPACK slices and joins row by row, so it does better on the transpose of these."""
+    is_fixed = x.dtype == F32 and x.rank > 1 and is_static(x.shape)
+    return is_fixed and x.shape[-1] <= _SHORT_ROW and x.size >= _MANY_ELEMENTS
+
+
+def _columns(out: Writer, x: Node) -> Tensor:
+    return out.transpose(out.reshape(x, (x.size // x.shape[-1], x.shape[-1])), (1, 0))
+
+
+def _takes_a_column(node: Node) -> bool:
+    [x] = node.inputs
+    return _has_many_short_rows(x) and node.shape == (*x.shape[:-1], 1)
+
+
+@rules.emits(ops.strided_slice, when=requires("a column", _takes_a_column))
+def _(out: Writer, node: Node) -> Tensor:
+    start = (node.attrs["starts"][-1], 0)
+    column = sliced(out, _columns(out, *node.inputs), start, (1, node.size), (1, 1))
+    return out.reshape(column, node.shape)
+
+
+def _joins_columns(node: Node) -> bool:
+    return _has_many_short_rows(node) and node.attrs["axis"] == node.rank - 1
+
+
+@rules.emits(ops.concat, when=requires("columns", _joins_columns))
+def _(out: Writer, node: Node) -> Tensor:
+    result = node.type.with_shape((node.shape[-1], node.size // node.shape[-1]))
+    joined = out.builtin("CONCATENATION", [_columns(out, x) for x in node.inputs], result, axis=0)
+    return out.reshape(out.transpose(joined, (1, 0)), node.shape)
 
 
 @rules.emits(ops.strided_slice, when=_sliced)
