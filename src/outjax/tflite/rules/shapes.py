@@ -9,7 +9,7 @@ from outjax.ir import Builder, Dim, Node, Shape, Trait, Type
 from outjax.ir.sizes import is_static, is_symbolic
 from outjax.ir.types import BOOL, F32, I32, I64, U32, is_float
 from outjax.ops.shapes import Padding, slice_limits
-from outjax.passes.support import dtypes, max_rank
+from outjax.passes.support import dtypes, max_rank, requires
 from outjax.tflite.model import Tensor
 from outjax.tflite.rules.table import COPIED, STORED, few_axes, is_number, is_positive_zero, rules
 from outjax.tflite.writer import Operand, Writer
