@@ -191,7 +191,9 @@ class Importer(Builder):
         if primitive.name not in PRIMITIVE_OPS:
             return _RULES["any other primitive"](self, *inputs)
         op = PRIMITIVE_OPS[primitive.name]
-        params["threefry_partitionable"] = self.eqn.ctx.threefry_partitionable
+        if primitive.name.startswith(("random_", "raw_bits")):
+            with self.eqn.ctx.manager:
+                params["threefry_partitionable"] = jax.config.jax_threefry_partitionable
         attrs = _wanted(self, op.compute, params) if op.compute is op.definition else {}
         if op.has(Trait.ELEMENTWISE):
             return self.aligned(op, *inputs, **attrs)

@@ -44,6 +44,14 @@ class Rewrites:
             self._by_op[op] = list(dict.fromkeys(matching))
         return self._by_op[op]
 
+    def first_match(self, builder: "Builder", node: Node) -> Node | Sequence[Node] | None:
+        """All the rules as one."""
+        for rule in self[node.op]:
+            replacement = rule(builder, node)
+            if replacement is not None and replacement is not node:
+                return replacement
+        return None
+
 
 def _identity(op: Op, inputs: tuple[Node, ...], attrs: Mapping[str, Any]) -> tuple:
     if op.has(Trait.COMMUTATIVE) and id(inputs[0]) > id(inputs[1]):
@@ -94,6 +102,8 @@ class Builder:
     ) -> Node:
         """The node for this op, or what the rules turn it into. `result` spares inference."""
         inputs = tuple(inputs)
+        if op.has(Trait.COMMUTATIVE) and inputs[0].op is CONSTANT:
+            inputs = inputs[::-1]  # rules look for constants on the right
         if op is PART:
             if inputs[0].op is PACK:
                 return inputs[0].inputs[attrs["index"]]
@@ -108,11 +118,8 @@ class Builder:
     def _settle(self, identity: tuple, node: Node) -> Node:
         # Entered first, so that a rule that rebuilds its own root gets the root back.
         self._made[identity] = node
-        for rule in self.rewrites[node.op]:
-            replacement = rule(self, node)
-            if replacement is not None and replacement is not node:
-                self._made[identity] = self.replacing(node, replacement)
-                break
+        if (replacement := self.rewrites.first_match(self, node)) is not None:
+            self._made[identity] = self.replacing(node, replacement)
         return self._made[identity]
 
     def replacing(self, node: Node, replacement: Node | Sequence[Node]) -> Node:
@@ -167,6 +174,17 @@ class Builder:
             self._uses[node] = max(self._uses[node], count)
 
 
+def _visited(builder: Builder, node: Node, op: Op, visit: Rule) -> Node:
+    """The rules may have moved a transpose or reshape past the op, so look beneath those."""
+    if node.op is op:
+        replacement = visit(builder, node)
+        return node if replacement is None else builder.replacing(node, replacement)
+    if node.op.name not in ("reshape", "transpose", "broadcast"):
+        return node
+    inner = _visited(builder, node.inputs[0], op, visit)
+    return node if inner is node.inputs[0] else builder.remake(node, inner)
+
+
 def rewrite(
     graph: Graph, rewrites: Rewrites, visit: Rule | None = None, *, settled: bool = False
 ) -> Graph:
@@ -199,8 +217,8 @@ def rewrite(
             new = builder._made[identity] = old
         else:
             new = builder._settle(identity, old)
-        if visit and new.op is old.op and (replacement := visit(builder, new)) is not None:
-            new = builder.replacing(new, replacement)
+        if visit:
+            new = _visited(builder, new, old.op, visit)
         values[old] = new
         builder._note_uses(new, uses[old])
     outputs = tuple(values[output] for output in graph.outputs)

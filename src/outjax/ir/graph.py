@@ -57,7 +57,7 @@ class Op:
 
     def has(self, traits: Trait) -> bool:
         """Whether the op has any of these traits."""
-        return bool(self.traits.value & traits.value)
+        return self.traits._value_ & traits._value_ != 0
 
     def define(self, definition: Callable[..., Any]) -> Callable[..., Any]:
         """Decorator: how to compute this op from others, for targets that lack it."""
@@ -97,7 +97,7 @@ class Data:
 class Node:
     """One application of an op. Immutable; within a region, equal nodes are one object."""
 
-    __slots__ = ("attrs", "facts", "inputs", "op", "source", "type", "types")
+    __slots__ = ("attrs", "depth", "facts", "inputs", "op", "source", "type", "types")
 
     def __init__(
         self,
@@ -111,6 +111,7 @@ class Node:
         self.types = (result,) if isinstance(result, Type) else tuple(result)
         # None when the op has several results.
         self.type: Type = result if isinstance(result, Type) else None  # type: ignore[assignment]
+        self.depth: int = max([x.depth for x in inputs], default=-1) + 1
         # Analyses cache what they prove of the node's value here.
         self.facts: dict[str, Any] = {}
 

@@ -6,6 +6,7 @@ JAX keeps an expression's structure private, so it is read back from its printed
 
 import ast
 import functools
+import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -19,6 +20,7 @@ Shape: TypeAlias = tuple[Dim, ...]
 # Applies "add", "sub", "mul", "floordiv", "mod", "max" or "min" to ints or a target's values.
 Arithmetic: TypeAlias = Callable[[str, Any, Any], Any]
 
+_TYPICAL_FREE_SIZE = 16
 _VARIABLE = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul"}
 
@@ -29,6 +31,11 @@ def is_symbolic(size: Any) -> bool:
 
 def is_static(shape: Iterable[Dim]) -> bool:
     return not any(map(is_symbolic, shape))
+
+
+def estimated_size(shape: Iterable[Dim]) -> int:
+    """For weighing costs, with a guess for each free size."""
+    return math.prod(_TYPICAL_FREE_SIZE if is_symbolic(size) else size for size in shape)
 
 
 def surely_le(left: Dim, right: Dim) -> bool:

@@ -5,13 +5,13 @@ import string
 from typing import NamedTuple
 
 from outjax import ops
-from outjax.ir import Builder, Dim, Node
-from outjax.ir.sizes import is_symbolic
+from outjax.ir import Builder, Dim, Node, Rewrites
+from outjax.ir.sizes import estimated_size
 from outjax.ir.types import is_float
 from outjax.ops.products import split_spec
 from outjax.passes.matching import is_constant, regroup, reorders, reshaped, transposed
 
-_TYPICAL_FREE_SIZE = 16
+CONTRACTIONS = Rewrites()
 
 
 class Term(NamedTuple):
@@ -38,21 +38,18 @@ class Term(NamedTuple):
         """How many elements are copied at run time to reach this order."""
         if is_constant(self.node) or not reorders(self.node.shape, self.order(labels)):
             return 0
-        return _estimate(self.node.shape)
+        return estimated_size(self.node.shape)
 
 
-def _estimate(shape: tuple[Dim, ...]) -> int:
-    return math.prod(_TYPICAL_FREE_SIZE if is_symbolic(size) else size for size in shape)
-
-
-def _only(labels: str, among: str) -> str:
+def only(labels: str, among: str) -> str:
     return "".join(label for label in labels if label in among)
 
 
-def _without(labels: str, among: str) -> str:
+def without(labels: str, among: str) -> str:
     return "".join(label for label in labels if label not in among)
 
 
+@CONTRACTIONS.on(ops.einsum)
 def lower_einsum(b: Builder, node: Node) -> Node:
     left, right, result = split_spec(node.attrs["spec"])
     x, y = Term(node.inputs[0], left), Term(node.inputs[1], right)
@@ -62,7 +59,7 @@ def lower_einsum(b: Builder, node: Node) -> Node:
     x = _shrink(b, x, y.labels + result)
     y = _shrink(b, y, x.labels + result)
     x, y = _sum_unmatched(b, x, y, result), _sum_unmatched(b, y, x, result)
-    product = _multiply(b, x, y, _only(result, x.labels + y.labels)).arranged(b, *result)
+    product = _multiply(b, x, y, only(result, x.labels + y.labels)).arranged(b, *result)
     return reshaped(
         b, b(ops.broadcast, product, shape=tuple(lengths[n] for n in result)), node.shape
     )
@@ -79,7 +76,7 @@ def _unmerge(b: Builder, x: Term, other: Term, result: str) -> tuple[Term, Term,
         return x, other, result
     if any(len(merged) > 1 for _, merged in groups):
         return x, other, result
-    unused = iter(_without(string.ascii_letters, x.labels + other.labels))
+    unused = iter(without(string.ascii_letters, x.labels + other.labels))
     parts, lengths = {}, x.lengths | other.lengths
     for axes, (merged,) in groups:
         parts[ord(x.labels[merged])] = labels = "".join(next(unused) for _ in axes)
@@ -102,27 +99,29 @@ def _shrink(b: Builder, x: Term, elsewhere: str) -> Term:
         return x
     [small] = x.node.inputs
     kept = [n for n, size in enumerate(small.shape) if size == x.node.shape[n]]
-    if _without(x.labels, elsewhere):
+    if without(x.labels, elsewhere):
         return x  # the sum counts every copy
     labels = "".join(x.labels[n] for n in kept)
     return Term(reshaped(b, small, [small.shape[n] for n in kept]), labels)
 
 
 def _sum_unmatched(b: Builder, x: Term, other: Term, result: str) -> Term:
-    unmatched = _without(x.labels, other.labels + result)
+    unmatched = without(x.labels, other.labels + result)
     if not unmatched:
         return x
-    kept = _without(x.labels, unmatched)
+    kept = without(x.labels, unmatched)
     total = b(ops.reduce_sum, x.node, axes=tuple(x.order(unmatched)))
     return Term(reshaped(b, total, [x.lengths[label] for label in kept]), kept)
 
 
 def _roles(x: Term, y: Term, result: str) -> tuple[str, str, str, str]:
     """The batch, row, summed and column labels, in the order that the larger operand has."""
-    leader = max(x, y, key=lambda term: (not is_constant(term.node), _estimate(term.node.shape)))
-    shared = _only(leader.labels, _only(x.labels, y.labels))
-    rows, columns = _without(x.labels, shared), _without(y.labels, shared)
-    return _only(shared, result), rows, _without(shared, result), columns
+    leader = max(
+        x, y, key=lambda term: (not is_constant(term.node), estimated_size(term.node.shape))
+    )
+    shared = only(leader.labels, only(x.labels, y.labels))
+    rows, columns = without(x.labels, shared), without(y.labels, shared)
+    return only(shared, result), rows, without(shared, result), columns
 
 
 def _cost(x: Term, y: Term, result: str) -> tuple[float, bool]:
@@ -132,9 +131,9 @@ def _cost(x: Term, y: Term, result: str) -> tuple[float, bool]:
     reordered = reorders(shape, [labels.index(label) for label in result])
     # Runtimes read the right-hand matrix transposed at little cost.
     right = min(y.cost_of(batch + summed + columns), y.cost_of(batch + columns + summed))
-    copied = x.cost_of(batch + rows + summed) + right + (_estimate(shape) if reordered else 0)
+    copied = x.cost_of(batch + rows + summed) + right + (estimated_size(shape) if reordered else 0)
     # Weights on the right are packed once; on the left they are read as they come.
-    weights = _estimate(x.node.shape) if is_constant(x.node) else 0
+    weights = estimated_size(x.node.shape) if is_constant(x.node) else 0
     return copied + weights, is_constant(x.node)
 
 

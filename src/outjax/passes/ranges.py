@@ -15,7 +15,8 @@ Range = tuple[Any, Any]
 _DEEPEST = 40
 _LARGEST_SIZE = 2**31 - 1
 _BOUNDED = {ops.sigmoid: (0, 1), ops.softmax: (0, 1), ops.tanh: (-1, 1), ops.relu6: (0, 6)}
-_NEVER_NEGATIVE = (ops.exp, ops.sqrt, ops.relu, ops.softplus, ops.variance)
+_BOUNDED |= {ops.sin: (-1, 1), ops.cos: (-1, 1), ops.one_hot: (0, 1)}
+_NEVER_NEGATIVE = (ops.relu, ops.softplus, ops.variance)
 _NEVER_MAKES_NAN = (
     *(ops.maximum, ops.minimum, ops.neg, ops.absolute, ops.floor, ops.ceil, ops.round_even),
     *(ops.convert, ops.reduce_max, ops.reduce_min, ops.exp, ops.tanh, ops.relu, ops.one_hot),
@@ -62,7 +63,7 @@ def _bounds(node: Node, depth: int) -> Range | None:
         return _BOUNDED.get(op, (0, math.inf))
     if any(x.type is None or is_complex(x.dtype) for x in node.inputs):
         return None
-    if op.has(Trait.MOVES_DATA) or op in (ops.reduce_max, ops.reduce_min):
+    if op.has(Trait.MOVES_DATA) or op in (ops.reduce_max, ops.reduce_min, ops.max_pool, ops.take):
         ranges = [value_range(x, depth) for x in node.data_inputs]
         return min(low for low, _ in ranges), max(high for _, high in ranges)
     if op in (ops.maximum, ops.minimum):
@@ -70,11 +71,38 @@ def _bounds(node: Node, depth: int) -> Range | None:
         lows, highs = zip(*(value_range(x, depth) for x in node.inputs))
         return pick(lows), pick(highs)
     if is_float(node.dtype):
-        squared = op is ops.mul and node.inputs[0] is node.inputs[1]
-        return (0, math.inf) if squared or op is ops.absolute else None
+        return _float_bounds(node, *(value_range(x, depth) for x in node.inputs))
     if op.has(Trait.ELEMENTWISE) and not any(is_float(x.dtype) for x in node.inputs):
         return _integer_bounds(node, *(value_range(x, depth) for x in node.inputs))
     return None
+
+
+def _float_bounds(node: Node, x: Range = (0, 0), y: Range = (0, 0), *_: Range) -> Range | None:
+    op = node.op
+    if op is ops.absolute or (op is ops.mul and node.inputs[0] is node.inputs[1]):
+        largest = max(map(abs, x))
+        ends = [0, largest if op is ops.absolute else largest * largest]
+    elif op in (ops.reduce_sum, ops.mean, ops.avg_pool, ops.cumsum) and x[0] >= 0:
+        ends = [0, math.inf]
+    elif op in (ops.add, ops.sub, ops.mul) or (op is ops.div and y[0] > 0):
+        ends = [a for end in x for a in _rounded(node, [end, end], y)]
+    elif op in (ops.convert, ops.neg, ops.floor, ops.ceil, ops.round_even):
+        ends = _rounded(node, x)
+    elif op in (ops.exp, ops.sqrt, ops.rsqrt, ops.log):
+        # Kernels differ in their last bits, so leave room.
+        ends = _rounded(node, x if op is ops.exp else (max(x[0], 0), max(x[1], 0)))
+        ends = [end * factor for end in ends for factor in (0.99, 1.01)]
+    else:
+        return None
+    return None if any(map(math.isnan, ends)) else (min(ends), max(ends))
+
+
+def _rounded(node: Node, *operands: Any) -> list[float]:
+    """A monotonic op at the ends of its operands' ranges, rounded as it will be."""
+    assert node.op.fold
+    with np.errstate(all="ignore"):
+        arrays = [np.array(ends, x.dtype) for ends, x in zip(operands, node.inputs)]
+        return node.op.fold(*arrays, **node.attrs).astype(np.float64).tolist()
 
 
 def _integer_bounds(node: Node, x: Range = (0, 0), y: Range = (0, 0), *_: Range) -> Range | None:
@@ -113,6 +141,9 @@ def may_be_nan(node: Node, depth: int = 0) -> bool:
             node.facts["nan"] = bool(np.isnan(node.array).any())
         elif node.op.has(Trait.MOVES_DATA) or node.op in _NEVER_MAKES_NAN:
             node.facts["nan"] = any(may_be_nan(x, depth + 1) for x in _unguarded(node))
+        elif node.op in (ops.add, ops.sub, ops.mul, ops.sin, ops.cos):
+            bounded = all(math.isfinite(end) for x in node.inputs for end in value_range(x))
+            node.facts["nan"] = not bounded or any(may_be_nan(x, depth + 1) for x in node.inputs)
         else:
             node.facts["nan"] = True
     return node.facts["nan"]

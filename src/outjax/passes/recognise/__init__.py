@@ -1,2 +1,33 @@
-def near_misses(graph):
-    return []
+"""Finding high-level ops in what JAX broke into primitives. Only a match's root is replaced."""
+
+import functools
+
+from outjax.ir import Graph
+from outjax.passes.contractions import CONTRACTIONS
+from outjax.passes.recognise import (
+    activations,
+    attention,
+    images,
+    indexing,
+    layers,
+    norms,
+    recurrent,
+    statistics,
+)
+from outjax.passes.recognise.misses import near_misses
+from outjax.passes.simplify import sweep
+
+__all__ = ["near_misses", "recognise"]
+
+# Each stage looks for what the earlier ones made.
+_STAGES = (
+    statistics.RULES + norms.RULES + indexing.RULES + images.RULES + activations.RULES,
+    attention.RULES,
+    CONTRACTIONS,
+    layers.RULES + recurrent.RULES,
+)
+
+
+def recognise(graph: Graph) -> Graph:
+    """Takes a graph in canonical form."""
+    return functools.reduce(sweep, _STAGES, graph)

@@ -8,7 +8,7 @@ import numpy as np
 from outjax import ops
 from outjax.ir import CONSTANT, Builder, Node, Rewrites, Trait
 from outjax.ir.types import BOOL, F32, F64, is_complex, is_float, is_integer
-from outjax.passes.matching import is_constant, splat
+from outjax.passes.matching import splat
 from outjax.passes.ranges import dtype_range, may_be_nan, value_range
 
 RULES = Rewrites()
@@ -35,15 +35,6 @@ def _broadcast_last(b: Builder, node: Node) -> Node | None:
     if inputs == node.inputs or node.op is ops.batch_norm:
         return None
     return stretched(b, b.remake(node, *inputs), node)
-
-
-@RULES.on(Trait.COMMUTATIVE)
-def _constant_on_the_right(b: Builder, node: Node) -> Node | None:
-    x, y = node.inputs
-    if x.op is CONSTANT and y.op is not CONSTANT:
-        # Both orders have one identity, so the rules that follow see this very node.
-        node.inputs = (y, x)
-    return None
 
 
 @RULES.on(ops.add, ops.sub, ops.bit_or, ops.bit_xor, ops.shift_left)
@@ -93,7 +84,7 @@ def _idle_bound(b: Builder, node: Node) -> Node | None:
 @RULES.on(ops.eq, ops.ne, ops.lt, ops.le)
 def _decided_comparison(b: Builder, node: Node) -> Node | None:
     x, y = node.inputs
-    if is_float(x.dtype) or is_complex(x.dtype):
+    if is_complex(x.dtype) or may_be_nan(x) or may_be_nan(y):
         return None
     (x_low, x_high), (y_low, y_high) = value_range(x), value_range(y)
     if x is y or x_low == x_high == y_low == y_high:
@@ -167,7 +158,7 @@ def _part_of_complex(b: Builder, node: Node) -> Node | None:
     return stretched(b, z.inputs[node.op is ops.imag], node) if z.op is ops.make_complex else None
 
 
-def _is_moderate(values: np.ndarray) -> bool:
+def is_moderate(values: np.ndarray) -> bool:
     """Far enough from overflow and underflow for factors to be combined."""
     return bool(((np.abs(values) > 1e-15) & (np.abs(values) < 1e15)).all())
 
@@ -176,22 +167,16 @@ def _is_moderate(values: np.ndarray) -> bool:
 def _divide_by_constant(b: Builder, node: Node) -> Node | None:
     """XLA makes the same rewrite, so it gives JAX's own bits."""
     x, y = node.inputs
-    if node.dtype in (F32, F64) and y.op is CONSTANT and _is_moderate(y.array):
+    if node.dtype in (F32, F64) and y.op is CONSTANT and is_moderate(y.array):
         return b(ops.mul, x, 1 / y.array)
     return None
 
 
 @REASSOCIATING.on(ops.mul, ops.add)
-def _combine_constants(b: Builder, node: Node) -> Node | None:
+def _combine_integers(b: Builder, node: Node) -> Node | None:
     x, y = node.inputs
-    if x.op is not node.op or not is_constant(y) or not is_constant(x.inputs[1]):
-        return None
-    inner = x.inputs[1]
-    if y.rank and inner.rank and y.shape != inner.shape:
-        return None
-    scales = node.op is ops.mul and node.dtype in (F32, F64)
-    if is_integer(node.dtype) or (scales and _is_moderate(y.array) and _is_moderate(inner.array)):
-        return b(node.op, x.inputs[0], b(node.op, inner, y))
+    if is_integer(node.dtype) and x.op is node.op and None not in (splat(y), splat(x.inputs[1])):
+        return b(node.op, x.inputs[0], b(node.op, x.inputs[1], y))
     return None
 
 

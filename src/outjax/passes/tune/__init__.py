@@ -1,0 +1,22 @@
+"""Rewrites that keep the meaning and make every runtime faster."""
+
+from outjax.ir import Graph
+from outjax.passes.contractions import CONTRACTIONS
+from outjax.passes.recognise import layers
+from outjax.passes.simplify import sweep
+from outjax.passes.tune import arithmetic, hoisting, unrolling
+from outjax.passes.tune.demand import compute_only_what_is_read
+from outjax.passes.tune.weights import merge_siblings, weight_rules
+
+__all__ = ["AFTER_EXPANSION", "tune"]
+
+# Rules that still pay once definitions have been expanded.
+AFTER_EXPANSION = arithmetic.RULES
+
+
+def tune(graph: Graph) -> Graph:
+    reshaped_loops = sweep(graph, unrolling.RULES + hoisting.RULES)
+    if reshaped_loops is not graph:
+        graph = sweep(sweep(reshaped_loops, CONTRACTIONS), layers.RULES)
+    graph = compute_only_what_is_read(graph)
+    return merge_siblings(sweep(graph, weight_rules(graph) + arithmetic.RULES))

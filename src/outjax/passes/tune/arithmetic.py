@@ -1,0 +1,88 @@
+"""Cheaper forms of small expressions."""
+
+import math
+
+from outjax import ops
+from outjax.ir import CONSTANT, Builder, Node, Rewrites
+from outjax.ir.sizes import is_static
+from outjax.ir.types import F32, F64, is_complex, is_float
+from outjax.ops.images import image_shape, space_of
+from outjax.passes.matching import real_axes, sliced, splat
+from outjax.passes.simplify.algebra import is_moderate
+
+RULES = Rewrites()
+
+
+@RULES.on(ops.mul)
+def _combine_factors(b: Builder, node: Node) -> Node | None:
+    x, y = node.inputs
+    if x.op is not ops.mul or node.dtype not in (F32, F64):
+        return None
+    inner = x.inputs[1]
+    if y.op is inner.op is CONSTANT and (not y.rank or inner.shape in ((), y.shape)):
+        if is_moderate(y.array) and is_moderate(inner.array):
+            return b(ops.mul, x.inputs[0], b(ops.mul, inner, y))
+    return None
+
+
+@RULES.on(ops.mul)
+def _squared_magnitude(b: Builder, node: Node) -> Node | None:
+    x, y = node.inputs
+    if x is not y or x.op is not ops.absolute or not is_complex(x.inputs[0].dtype):
+        return None
+    parts = (b(part, *x.inputs) for part in (ops.real, ops.imag))
+    return b(ops.add, *(b(ops.mul, part, part) for part in parts))
+
+
+@RULES.on(ops.select)
+def _fill_rows_with_nan(b: Builder, node: Node) -> Node | None:
+    """Adding NaN to whole rows is much faster than selecting it."""
+    keep, x, fill = node.inputs
+    smaller = len(real_axes(keep.shape)) < len(real_axes(node.shape))
+    if is_float(node.dtype) and smaller and math.isnan(splat(fill) or 0):
+        return b(ops.add, x, b(ops.select, keep, -0.0, fill))
+    return None
+
+
+@RULES.on(ops.conv)
+def _absorb_padding(b: Builder, node: Node) -> Node | None:
+    (padded, *rest), last = node.inputs, node.attrs["channels_last"]
+    if padded.op is not ops.pad or splat(padded.inputs[1]) != 0:
+        return None
+    outer = space_of(padded.attrs["padding"], last)
+    fixed = all(map(is_static, outer))
+    if not fixed or padded.attrs["padding"] != image_shape((0, 0), (0, 0), outer, last):
+        return None
+    padding = tuple((a + c, z + y) for (a, z), (c, y) in zip(outer, node.attrs["padding"]))
+    return b.remake(node, padded.inputs[0], *rest, padding=padding)
+
+
+def _gathers_more_rows(x: Node) -> bool:
+    """Whether `x` holds rows of a table, and at least twice as many as the table has."""
+    if not (x.op is ops.lookup or (x.op is ops.take and x.attrs["clip"])):
+        return False
+    table = x.inputs[0]
+    more = is_static(x.shape + table.shape) and x.size >= 2 * table.size
+    return more and x.attrs["axis"] < table.rank - 1 and table.op is not CONSTANT
+
+
+@RULES.on(ops.linear)
+def _multiply_before_gathering(b: Builder, node: Node) -> Node | None:
+    """A graph network's edge layer, computed once for each node instead of each edge."""
+    x, weights, bias = node.inputs
+    joined = x.op is ops.concat and x.attrs["axis"] == x.rank - 1
+    pieces = x.inputs if joined else (x,)
+    if weights.op is not CONSTANT or not any(map(_gathers_more_rows, pieces)):
+        return None
+    total, start = None, 0
+    for piece in pieces:
+        block, start = sliced(b, weights, 0, start, piece.shape[-1]), start + piece.shape[-1]
+        own_bias = bias if total is None else 0
+        if _gathers_more_rows(piece):
+            term = b.remake(
+                piece, b(ops.linear, piece.inputs[0], block, own_bias), *piece.inputs[1:]
+            )
+        else:
+            term = b(ops.linear, piece, block, own_bias)
+        total = term if total is None else b(ops.add, total, term)
+    return total

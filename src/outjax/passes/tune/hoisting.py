@@ -1,0 +1,134 @@
+"""Moving work out of a scan: what never changes, and what can be done for all steps at once.
+
+An interpreting runtime pays for each op, not for each number, and one random draw alone is over a
+hundred small ops. Draws and input projections seldom depend on the state of the loop.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import jax
+from jax import Array
+
+from outjax import ops
+from outjax.frontend import expand
+from outjax.ir import CONSTANT, INPUT, PART, Builder, Graph, Node, Rewrites, Trait, evaluate
+from outjax.ir.sizes import estimated_size
+from outjax.ops.definitions import random
+from outjax.passes.matching import is_constant
+from outjax.passes.simplify.control import Loop
+
+RULES = Rewrites()
+_DRAWS = (random.random_bits, random.random_split, random.random_fold_in, random.raw_bits)
+_CHEAP = Trait.ELEMENTWISE | Trait.MOVES_DATA | Trait.REDUCTION
+_MOST_ELEMENTS = 2**22  # in one value over all steps
+_ASSUMED_FREE_LENGTH = 1024
+
+
+@RULES.on(ops.scan)
+def _hoist(b: Builder, node: Node) -> list[Node]:
+    return _with_steps_batched(b, _without_invariant_work(b, Loop.of(node)))
+
+
+def _last_of(loop: Loop, movable: set[Node]) -> list[Node]:
+    """The computed values among `movable` that the rest of the body reads."""
+    read = (x for node in loop.body.nodes if node not in movable for x in node.inputs)
+    last = dict.fromkeys((*read, *loop.body.outputs))
+    return [x for x in last if x in movable and x.op is not INPUT and not is_constant(x)]
+
+
+def _cut_off(b: Builder, body: Graph, values: Sequence[Node], place: int) -> Graph:
+    """These values become inputs at `place`, which cuts off the nodes that computed them."""
+    cut = Graph([*body.inputs[:place], *values, *body.inputs[place:]], body.outputs)
+    return b.region([x.type for x in cut.inputs], lambda inner, *xs: inner.inline(cut, xs))
+
+
+def _without_invariant_work(b: Builder, loop: Loop) -> Loop:
+    fixed = loop.body.inputs[len(loop.carries) + len(loop.sequences) :]
+    movable = set(fixed)
+    for node in loop.body.nodes:
+        # A broadcast stays beside its reader, which may absorb it.
+        if node.type and node.op is not ops.broadcast and movable.issuperset(node.inputs):
+            movable.add(node)
+    if not (early := _last_of(loop, movable)):
+        return loop
+    body = _cut_off(b, loop.body, early, len(loop.body.inputs))
+    values = b.inline(Graph(fixed, early), loop.invariants)
+    return replace(loop, invariants=[*loop.invariants, *values], body=body)
+
+
+def _with_steps_batched(b: Builder, loop: Loop) -> list[Node]:
+    chains = _key_chains(loop)
+    body_inputs = loop.body.inputs
+    known = [*(body_inputs[n] for n in chains), *body_inputs[len(loop.carries) :]]
+    early = _early_values(loop, known)
+    if not early:
+        return loop.run(b)
+    last_keys, key_histories = _run_alone(b, loop, chains)
+    stacks = expand(
+        b,
+        _for_every_step,
+        *key_histories,
+        *loop.sequences,
+        *loop.invariants,
+        step=Graph(known, early),
+        length=loop.length,
+        mapped=len(chains) + len(loop.sequences),
+    )
+    body = _cut_off(b, loop.body, early, len(loop.carries) + len(loop.sequences))
+    results = replace(loop, sequences=[*loop.sequences, *stacks], body=body).run(b)
+    for n, key in zip(chains, last_keys):
+        results[n] = key
+    return results
+
+
+def _for_every_step(*operands: Array, step: Graph, length: int, mapped: int) -> list[Array]:
+    def one_step(*items: Array) -> list[Array]:
+        return evaluate(step, [*items, *operands[mapped:]], staged=True)
+
+    return jax.vmap(one_step, axis_size=length)(*operands[:mapped])
+
+
+def _key_chains(loop: Loop) -> list[int]:
+    """The carries that are keys split from themselves, as in `key, sub = split(key)`."""
+    carries = loop.body.inputs[: len(loop.carries)]
+    chains = []
+    for n, carry in enumerate(carries):
+        chain = Graph(loop.body.inputs, [loop.body.outputs[n]])
+        alone = not any(chain.uses[other] for other in carries if other is not carry)
+        cheap = all(map(_is_cheap, chain.nodes))
+        if alone and cheap and any(x.op is random.random_split for x in chain.nodes):
+            chains.append(n)
+    return chains
+
+
+def _run_alone(b: Builder, loop: Loop, chains: Sequence[int]) -> tuple[list[Node], list[Node]]:
+    """The last value of these carries, and the values that they enter each step with."""
+    if not chains:
+        return [], []
+    keys = [loop.body.inputs[n] for n in chains]
+    step = Graph(
+        [*keys, *loop.body.inputs[len(loop.carries) :]],
+        [*(loop.body.outputs[n] for n in chains), *keys],
+    )
+    body = b.region([x.type for x in step.inputs], lambda inner, *xs: inner.inline(step, xs))
+    results = replace(loop, carries=[loop.carries[n] for n in chains], body=body).run(b)
+    return results[: len(chains)], results[len(chains) :]
+
+
+def _is_cheap(node: Node) -> bool:
+    return node.op in (CONSTANT, PART, ops.linear, ops.matmul, *_DRAWS) or node.op.has(_CHEAP)
+
+
+def _early_values(loop: Loop, known: Sequence[Node]) -> list[Node]:
+    """The last values that can be computed from `known` alone, where that is real work."""
+    steps = loop.length if isinstance(loop.length, int) else _ASSUMED_FREE_LENGTH
+    movable, worthwhile = set(known), set()
+    for node in loop.body.nodes:
+        small = all(estimated_size(y.shape) * steps <= _MOST_ELEMENTS for y in node.types)
+        if node.op is CONSTANT or (_is_cheap(node) and small and movable.issuperset(node.inputs)):
+            movable.add(node)
+            moves_only = node.op is CONSTANT or node.op.has(Trait.MOVES_DATA)
+            if not moves_only or worthwhile.intersection(node.inputs):
+                worthwhile.add(node)
+    return [x for x in _last_of(loop, movable) if x in worthwhile]
