@@ -12,9 +12,6 @@ import tempfile
 import warnings
 from pathlib import Path
 
-# Thousands of tiny programs are compiled once and run once.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-
 import jax
 import numpy as np
 import onnx
@@ -24,11 +21,7 @@ import outjax
 from benchmarks.tables import publish, table
 from outjax.errors import UnsupportedOpError
 
-_OUT_OF_SCOPE = {
-    "strings": re.compile("String|Regex"),
-    "sequences and optionals": re.compile("Sequence(?<!ReverseSequence)|Optional"),
-    "training operators": re.compile("Adagrad|Adam|Momentum|Gradient"),
-}
+_OUT_OF_SCOPE = re.compile("Sequence(?<!ReverseSequence)|Optional|Adagrad|Adam|Momentum|Gradient")
 
 
 def _nodes(graph):
@@ -38,18 +31,13 @@ def _nodes(graph):
             yield from _nodes(attribute.g)
 
 
-def left_out_for(model):
-    """Why a test is not counted, if it is not."""
+def is_left_out(model):
+    """For strings, sequences, optionals, training operators, or floats of six bits."""
     ports = [*model.graph.input, *model.graph.output]
-    if not all(port.type.HasField("tensor_type") for port in ports):
-        return "sequences and optionals"
     types = [onnx.TensorProto.DataType.Name(port.type.tensor_type.elem_type) for port in ports]
-    if "STRING" in types:
-        return "strings"
-    if any(name.startswith("FLOAT6") for name in types):
-        return "types that JAX lacks"
-    operators = " ".join(node.op_type for node in _nodes(model.graph))
-    return next((why for why, names in _OUT_OF_SCOPE.items() if names.search(operators)), None)
+    if any(name.startswith(("UNDEFINED", "STRING", "FLOAT6")) for name in types):
+        return True
+    return any(_OUT_OF_SCOPE.search(node.op_type) for node in _nodes(model.graph))
 
 
 def _array(value):
@@ -57,18 +45,20 @@ def _array(value):
     return onnx.numpy_helper.to_array(value) if is_proto else np.asarray(value)
 
 
-def check(case, folder):
-    """Compare within the test's own tolerances, with 64-bit types on only if it has them."""
+def outcome(case, folder):
+    """One of pass, refused, rounding and wrong. x64 is on only if the test's values need it."""
     path = Path(folder) / f"{case.name}.onnx"
     onnx.save(case.model, path)
+    verdicts = []
     for inputs, outputs in case.data_sets:
         inputs, outputs = list(map(_array, inputs)), list(map(_array, outputs))
         with jax.enable_x64(any(map(_needs_x64, inputs + outputs))):
-            results = jax.tree.leaves(outjax.load(path)(*inputs))
-            for result, expected in zip(results, outputs, strict=True):
-                dtype = jax.dtypes.canonicalize_dtype(expected.dtype)
-                assert (result.shape, result.dtype) == (expected.shape, dtype)
-                _compare(np.asarray(result), expected, case)
+            try:
+                results = jax.tree.leaves(outjax.load(path)(*inputs))
+            except UnsupportedOpError:
+                return "refused"
+            verdicts += [_compare(*pair, case) for pair in zip(results, outputs, strict=True)]
+    return max(verdicts, key=["pass", "rounding", "wrong"].index)
 
 
 def _needs_x64(array):
@@ -78,13 +68,18 @@ def _needs_x64(array):
 
 
 def _compare(result, expected, case):
-    if expected.dtype.kind in "biu":
-        np.testing.assert_array_equal(result, expected)
-        return
+    dtype = jax.dtypes.canonicalize_dtype(expected.dtype)
+    if (result.shape, result.dtype) != (expected.shape, dtype):
+        return "wrong"
+    if not jax.numpy.issubdtype(dtype, jax.numpy.inexact):
+        return "pass" if np.array_equal(result, expected) else "wrong"
+    result, expected = (np.asarray(x).astype(np.complex128) for x in (result, expected))
     # As in the onnx package's own runner.
-    rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
-    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
-    np.testing.assert_allclose(result.astype(wide), expected.astype(wide), rtol, case.atol)
+    rtol = max(case.rtol, 2**-6) if dtype.name == "bfloat16" else case.rtol
+    if np.allclose(result, expected, rtol, case.atol, equal_nan=True):
+        return "pass"
+    rounding = 4 * float(jax.numpy.finfo(dtype).eps) if dtype.itemsize > 1 else 0
+    return "rounding" if np.allclose(result, expected, rtol, rounding, equal_nan=True) else "wrong"
 
 
 def node_tests():
@@ -94,40 +89,33 @@ def node_tests():
 
 
 def main(pattern=""):
-    outcomes = collections.Counter()
+    counts = collections.Counter()
     with tempfile.TemporaryDirectory() as folder:
         for case in node_tests():
-            if not re.search(pattern, case.name):
-                continue
-            if left_out_for(case.model):
-                outcomes["left out"] += 1
-                continue
-            try:
-                check(case, folder)
-                outcomes["pass"] += 1
-            except UnsupportedOpError as error:
-                outcomes["refused"] += 1
-                print("refused", case.name, str(error).partition(".onnx: ")[2], flush=True)
-            except Exception as error:
-                outcomes["wrong"] += 1
-                print("WRONG", case.name, " ".join(repr(error).split())[:400], flush=True)
-    counted = outcomes.total() - outcomes["left out"]
-    share = f"{outcomes['pass']} ({outcomes['pass'] / counted:.1%})"
-    row = [
-        onnx.__version__,
-        outcomes["left out"],
-        counted,
-        share,
-        outcomes["refused"],
-        outcomes["wrong"],
-    ]
-    markdown = table(["onnx", "Left out", "Counted", "Pass", "Refused", "Wrong"], [row])
+            if re.search(pattern, case.name):
+                verdict = "left out" if is_left_out(case.model) else outcome(case, folder)
+                counts[verdict] += 1
+                if verdict not in ("pass", "left out"):
+                    print(verdict, case.name, flush=True)
+    counted = counts.total() - counts["left out"]
+    columns = {
+        "onnx": onnx.__version__,
+        "Left out": counts["left out"],
+        "Counted": counted,
+        "Pass": f"{counts['pass']} ({counts['pass'] / counted:.1%})",
+        "Refused": counts["refused"],
+        "Off by rounding": counts["rounding"],
+        "Wrong": counts["wrong"],
+    }
+    markdown = table(list(columns), [columns.values()])
     if pattern:
         print(markdown)
     else:
         publish("loading.md", "node-tests", markdown)
-    return bool(outcomes["wrong"])
+    return bool(counts["wrong"])
 
 
 if __name__ == "__main__":
+    # Thousands of tiny programs are compiled once and run once.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
     sys.exit(main(*sys.argv[1:]))

@@ -138,9 +138,8 @@ def _record_class(name: str, fields: tuple[str, ...]) -> Any:
 
 def _from_port(value: Value, port: Port) -> jax.Array:
     x = to_jax(value)
-    dtype = canonical(x.dtype if port.dtype == ANY_TYPE else port.dtype)
-    if x.dtype != dtype:
-        x = x.astype(dtype)
+    if port.dtype not in (ANY_TYPE, x.dtype.name):
+        x = x.astype(canonical(port.dtype))
     if port.kind == "key":
         return jax.random.wrap_key_data(x, impl="threefry2x32")
     return jax.lax.complex(x[..., 0], x[..., 1]) if port.kind == "complex" else x

@@ -118,7 +118,7 @@ def _require_natural(*operands: np.ndarray) -> None:
         raise Undecided
 
 
-def power(x: Value, exponent: Value) -> Value:
+def _power(x: Value, exponent: Value) -> Value:
     """Of unconverted operands. A whole exponent keeps the gradient finite at negative `x`."""
     if has_symbols(x, exponent):
         x, exponent = to_jax(x), to_jax(exponent)
@@ -133,6 +133,9 @@ def power(x: Value, exponent: Value) -> Value:
     return jnp.power(x, to_jax(exponent)).astype(x.dtype)
 
 
+POWER = Rule(_power, folds=True, static=(1,), raw=(0,))
+
+
 def reduce(name: str, x: Value, axes: tuple[int, ...] | None, keepdims: bool) -> Value:
     """NumPy's "sum", "prod", "max" or "min", keeping the type, also over no elements."""
     if has_symbols(x) and name in ("max", "min"):
@@ -143,6 +146,11 @@ def reduce(name: str, x: Value, axes: tuple[int, ...] | None, keepdims: bool) ->
     if x.size != 0:
         return function(x, axes, keepdims=keepdims)
     return function(x, axes, keepdims=keepdims, initial=bounds(x.dtype)[name == "min"])
+
+
+def widened(x: Value) -> Value:
+    """Sums and squares overflow in floats of fewer than 32 bits."""
+    return x.astype(jnp.float32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x
 
 
 def bounds(dtype: Any) -> tuple[Any, Any]:

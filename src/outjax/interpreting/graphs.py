@@ -36,7 +36,7 @@ class Rule:
 
     function: Callable[..., Any]
     folds: bool = False  # it also computes with NumPy arrays
-    static: Sequence[int] = ()  # operands that give shapes, and so must be known
+    static: Sequence[int] = ()  # operands such as shapes: unconverted, and never weights
     raw: Sequence[int] = ()  # other operands that it takes unconverted
     affine: bool = False  # on integers it only moves, adds or subtracts elements
 
@@ -121,6 +121,26 @@ class Graph:
             defined.update(step.outputs)
         return free | (set(self.outputs) - defined - {None})
 
+    @functools.cached_property
+    def static_keys(self) -> set[Key]:
+        """The tensors whose values must be known, such as the scales of a resize."""
+        keys: set[Key] = set()
+        for step in reversed(self.steps):
+            keys.update(key for index, key in enumerate(step.inputs) if index in step.rule.static)
+            if step.rule.folds and not keys.isdisjoint(step.outputs):
+                keys |= step.reads
+            for inner in step.graphs.values():
+                keys |= inner.static_keys & inner.free
+                if step.rule is CALL:
+                    passed = zip(step.inputs, inner.inputs)
+                    keys.update(key for key, name in passed if name in inner.static_keys)
+        return keys - {None}
+
+    @functools.cached_property
+    def data_keys(self) -> set[Key]:
+        """The tensors that it uses and that may be traced."""
+        return set(self.outputs).union(*(step.reads for step in self.steps)) - self.static_keys
+
     def run(self, weights: Mapping[str, Value], inputs: Sequence[Value]) -> list[Value]:
         return Closure(self, weights)(*inputs)
 
@@ -169,6 +189,13 @@ class Closure:
         for key, name in graph.weight_names.items():
             scope[key] = self.weights.get(name, scope[key])
         return scope | dict(zip(graph.inputs, inputs))
+
+
+def _call(*operands: Value, body: Closure) -> list[Value]:
+    return body(*operands, *[None] * (len(body.graph.inputs) - len(operands)))
+
+
+CALL = Rule(_call, raw=ALL_OPERANDS)
 
 
 @dataclass(frozen=True)

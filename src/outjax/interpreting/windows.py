@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from outjax.interpreting.arithmetic import bounds
+from outjax.interpreting.arithmetic import bounds, widened
 from outjax.interpreting.values import Value, is_float, is_known, namespace
 from outjax.ir.sizes import Dim, is_static
 
@@ -112,4 +112,5 @@ def local_response_norm(
 ) -> Array:
     window, padding = [1] * x.ndim, [(0, 0)] * x.ndim
     window[axis], padding[axis] = before + after + 1, (before, after)
-    return x / (bias + alpha * sum_pool(x * x, window, [1] * x.ndim, padding)) ** beta
+    squares = sum_pool(jnp.square(widened(x)), window, [1] * x.ndim, padding)
+    return (x / (bias + alpha * squares) ** beta).astype(x.dtype)

@@ -81,7 +81,7 @@ _UNARY: dict[str, Callable[[Array], Array]] = {
 rules.update({name: Rule(function) for name, function in _UNARY.items()})
 
 rules["Div"] = Rule(arithmetic.divide, folds=True)
-rules["Pow"] = Rule(arithmetic.power, folds=True, raw=ALL_OPERANDS)
+rules["Pow"] = arithmetic.POWER
 rules["Max"], rules["Min"], rules["Where"] = (
     arithmetic.MAXIMUM,
     arithmetic.MINIMUM,
@@ -160,7 +160,7 @@ def _to_powers_of_two(x: Array, saturate: int, round_mode: str) -> Array:
 def convert(x: Value, dtype: Any, saturate: int = 1, round_mode: str = "up") -> Value:
     if dtype_of(x) == dtype:
         return x
-    if dtype.name.startswith("float6"):
+    if dtype.name.startswith("float6_"):
         raise Refusal(f"needs the type {dtype}, which JAX cannot compute with")
     if dtype.name == "float8_e8m0fnu":
         return _to_powers_of_two(to_jax(x), saturate, round_mode)
@@ -168,7 +168,10 @@ def convert(x: Value, dtype: Any, saturate: int = 1, round_mode: str = "up") -> 
         largest = float(jnp.finfo(dtype).max)
         x = jnp.clip(to_jax(x).astype(jnp.float32), -largest, largest)
     if dtype.name in ("int4", "uint4", "int2", "uint2"):
-        x = cast(x, np.int32)  # so that it wraps
+        limits, whole = jnp.iinfo(dtype), cast(x, np.int32)  # so that integers wrap
+        # The standard leaves floats out of range undefined; its reference gives zero.
+        inside = (int(limits.min) <= whole) & (whole <= int(limits.max))
+        x = whole * inside if is_float(x.dtype) else whole
     return cast(x, dtype)
 
 

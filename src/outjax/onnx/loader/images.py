@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from outjax.errors import Refusal
 from outjax.interpreting import windows
 from outjax.interpreting.arithmetic import bounds
 from outjax.interpreting.graphs import Context, Rule
@@ -176,6 +177,8 @@ def _pool(
     if kind == "lp":
         return windows.sum_pool(jnp.abs(x) ** p, *window.on_all_axes()) ** (1 / p)
     if kind == "average":
+        if count_include_pad and window != stated and max(window.dilations) > 1:
+            raise Refusal("is dilated and rounds up, and runtimes disagree on what it counts then")
         counted = stated.on_all_axes()[2] if count_include_pad else None
         return windows.average_pool(x, *window.on_all_axes(), counted)
     values = windows.max_pool(x, *window.on_all_axes())

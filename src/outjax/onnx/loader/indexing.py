@@ -24,7 +24,7 @@ def _scatter(x: Array, at: tuple[Array, ...], updates: Array, reduction: str) ->
     if reduction != "mean":
         return getattr(x.at[at], _UPDATES[reduction])(updates, mode="drop")
     total, count = x.at[at].add(updates), jnp.ones_like(x).at[at].add(1)
-    return total / count if is_float(x.dtype) else lax.div(total, count)
+    return total / count if is_float(x.dtype) else total // count
 
 
 @rules.add("ScatterND")
@@ -43,7 +43,7 @@ def _(x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str
 def _(x: Array, indices: Array, *, axis: int = 0) -> Array:
     limits = list(indices.shape)
     limits[axis] = x.shape[axis]
-    return jnp.take_along_axis(lax.slice(x, [0] * x.ndim, limits), indices, axis, mode="wrap")
+    return jnp.take_along_axis(lax.slice(x, [0] * x.ndim, limits), indices, axis, mode="clip")
 
 
 @rules.add("TensorScatter")

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from outjax.interpreting import windows
+from outjax.interpreting.arithmetic import widened
 from outjax.interpreting.graphs import Context, Rule
 from outjax.interpreting.values import Value
 from outjax.onnx.loader.table import rules
@@ -38,12 +39,8 @@ def per_channel(vector: Array, x: Array) -> Array:
     return vector.reshape(vector.shape[0], *[1] * (x.ndim - 2))
 
 
-def _widened(x: Array) -> Array:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
-
-
 def _standardised(x: Array, axes: Any, epsilon: float) -> tuple[Array, Array, Array]:
-    wide = _widened(x)
+    wide = widened(x)
     mean = jnp.mean(wide, axes, keepdims=True)
     factor = lax.rsqrt(jnp.mean(jnp.square(wide - mean), axes, keepdims=True) + epsilon)
     return ((wide - mean) * factor).astype(x.dtype), mean, factor
@@ -71,7 +68,7 @@ def layer_norm(
 def rms_norm(
     x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Array:
-    wide = _widened(x)
+    wide = widened(x)
     factor = lax.rsqrt(jnp.mean(jnp.square(wide), _from(axis, x), keepdims=True) + epsilon)
     return (wide * factor).astype(x.dtype) * scale
 
@@ -126,8 +123,8 @@ def _(
 
 @rules.add("LpNormalization")
 def _(x: Array, *, axis: int = -1, p: int = 2) -> Array:
-    norm = jnp.linalg.norm(x, p, axis, keepdims=True)
-    return x / jnp.where(norm == 0, 1, norm)
+    norm = jnp.linalg.norm(widened(x), p, axis, keepdims=True)
+    return (x / jnp.where(norm == 0, 1, norm)).astype(x.dtype)
 
 
 @rules.add("LRN")

@@ -13,7 +13,7 @@ from onnx import AttributeProto
 
 from outjax.errors import Refusal, UnsupportedOpError
 from outjax.interpreting.files import LoadError, check_nesting, refuse_operators
-from outjax.interpreting.graphs import ALL_OPERANDS, Closure, Context, Graph, Key, Rule, Step
+from outjax.interpreting.graphs import ALL_OPERANDS, CALL, Closure, Context, Graph, Key, Rule, Step
 from outjax.interpreting.values import Value, dtype_of
 from outjax.loaded import Entry, LoadedFunction, is_trainable
 from outjax.onnx.loader.reading import (
@@ -33,10 +33,6 @@ for _family in (
     importlib.import_module(f"outjax.onnx.loader.{_family}")
 
 _OUR_DOMAIN = "outjax"
-_CALL = Rule(
-    lambda *operands, body: body(*operands, *[None] * (len(body.graph.inputs) - len(operands))),
-    raw=ALL_OPERANDS,
-)
 _NOT_DETERMINISTIC = {"Bernoulli"}
 _CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32}
 
@@ -75,10 +71,9 @@ class _Compiler:
         stored = {tensor.name: read_tensor(tensor, self._path) for tensor in proto.initializer}
         inputs = [info.name for info in true_inputs(proto)]
         graph = self._body(inputs, [info.name for info in proto.output], proto.node, stored, place)
-        sizes = _giving_shapes(graph)
         names: dict[Key, str] = {}
         for key, array in stored.items():
-            if key not in sizes and is_trainable(array):
+            if key in graph.data_keys and is_trainable(array):
                 names[key] = key if key not in self.weights else f"{key}_{len(self.weights)}"
                 self.weights[names[key]] = array
         return replace(graph, weight_names=names)
@@ -144,7 +139,7 @@ class _Compiler:
             call = (id(function), *((k, v.SerializeToString()) for k, v in attributes.items()))
             if call not in self._called:
                 self._called[call] = self.function(function, attributes, place)
-            return _CALL, {"body": self._called[call]}
+            return CALL, {"body": self._called[call]}
         rule = rules.get(name)
         if rule is None and (schema := _defined_by_onnx(node, place)):
             expand = functools.partial(self._expanded, schema, node, attributes, place)
@@ -155,7 +150,7 @@ class _Compiler:
         else:
             unknown = [key for key in keywords if not rule.takes(key)]
             self.unsupported += [f"{name} with the attribute {key}" for key in unknown]
-        return rule or _CALL, keywords
+        return rule or CALL, keywords
 
     def _expanded(
         self,
@@ -178,7 +173,7 @@ class _Compiler:
         self.unsupported.clear()
         graph = self.function(function, defaults | dict(attributes), place._replace(depth=0))
         refuse_operators(self.unsupported)
-        return _CALL.function(*operands, body=Closure(graph, context.closure.weights))
+        return CALL.function(*operands, body=Closure(graph, context.closure.weights))
 
 
 def _with_aliases(steps: Sequence[Step], aliases: Mapping[str, str]) -> list[Step]:
@@ -233,21 +228,6 @@ def _definition(
     if not definition:
         raise Refusal("has no definition for these attributes and types")
     return definition
-
-
-def _giving_shapes(graph: Graph) -> set[Key]:
-    """The tensors whose values decide a shape, such as the scales of a Resize."""
-    keys: set[Key] = set()
-    for step in reversed(graph.steps):
-        keys.update(key for position, key in enumerate(step.inputs) if position in step.rule.static)
-        if step.rule.folds and not keys.isdisjoint(step.outputs):
-            keys |= step.reads
-        for inner in step.graphs.values():
-            needed = _giving_shapes(inner)
-            keys |= needed & inner.free
-            if step.rule is _CALL:
-                keys.update(key for key, name in zip(step.inputs, inner.inputs) if name in needed)
-    return keys - {None}
 
 
 def _closed(graph: Graph) -> Graph:

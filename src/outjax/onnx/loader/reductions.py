@@ -19,9 +19,8 @@ def _reduction(function: Callable[..., Value]) -> Callable[..., Value]:
         x: Value, axes: Value = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Value:
         chosen = () if axes is None else tuple(numbers(axes))
-        result = function(
-            x, chosen if chosen or noop_with_empty_axes else None, keepdims=bool(keepdims)
-        )
+        over = chosen if chosen or noop_with_empty_axes else None
+        result = function(arithmetic.widened(x), over, keepdims=bool(keepdims))
         return result.astype(x.dtype) if hasattr(result, "astype") else result
 
     return rule

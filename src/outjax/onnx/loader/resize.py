@@ -52,7 +52,7 @@ def _sources(mode: str, size: Dim, length: Dim, scale: Any, crop: Sequence[float
     # The standard keeps the fraction of a length that comes from a scale.
     exact = after if scale is None else scale * before
     xp = namespace(index)
-    spans = xp.maximum(exact - 1, 1e-9)
+    spans = xp.maximum(after - 1, 1)
 
     def unscaled(position: Value) -> Value:
         return position * before / exact

@@ -6,6 +6,7 @@ from jax import Array, lax
 
 from outjax.interpreting.graphs import Context
 from outjax.interpreting.values import Value, number
+from outjax.ir.sizes import Dim
 from outjax.onnx.loader.reading import dtype_of_code
 from outjax.onnx.loader.table import rules
 
@@ -20,6 +21,15 @@ def _parts(z: Array, like: Array) -> Array:
     return parts.astype(like.dtype)
 
 
+def _fft(x: Array, length: Dim | None, axis: int) -> Array:
+    """A real signal's spectrum is mirrored, so half of it is computed."""
+    if jnp.iscomplexobj(x):
+        return jnp.fft.fft(x, length, axis)
+    half, length = jnp.fft.rfft(x, length, axis), length or x.shape[axis]
+    mirrored = jnp.flip(lax.slice_in_dim(half, 1, (length + 1) // 2, axis=axis), axis)
+    return jnp.concatenate([half, mirrored.conj()], axis)
+
+
 @rules.add("DFT", static=(1, 2))
 def _(
     x: Array,
@@ -32,7 +42,7 @@ def _(
 ) -> Array:
     default = -2 if context.step.details >= 20 else 1
     along = range(x.ndim)[default if axis is None else number(axis)]
-    transforms = [[jnp.fft.fft, jnp.fft.rfft], [jnp.fft.ifft, jnp.fft.irfft]]
+    transforms = [[_fft, jnp.fft.rfft], [jnp.fft.ifft, jnp.fft.irfft]]
     count = None if length is None else number(length)
     return _parts(transforms[inverse][onesided](_joined(x), count, along), x)
 

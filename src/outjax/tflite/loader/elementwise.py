@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from outjax.interpreting import arithmetic
-from outjax.interpreting.graphs import ALL_OPERANDS, Rule
+from outjax.interpreting.graphs import Rule
 from outjax.interpreting.values import Value, cast, is_float, namespace, number, numbers
 from outjax.tflite.loader.table import ACTIVATIONS, rules
 
@@ -62,7 +62,7 @@ rules.update({name: Rule(function) for name, function in _IN_JAX.items()})
 
 rules["DIV"] = rules["STABLEHLO_DIVIDE"] = Rule(arithmetic.divide, folds=True)
 rules["STABLEHLO_REMAINDER"] = Rule(arithmetic.remainder, folds=True)
-rules["POW"] = Rule(arithmetic.power, folds=True, raw=ALL_OPERANDS)
+rules["POW"] = arithmetic.POWER
 rules["MAXIMUM"] = rules["STABLEHLO_MAXIMUM"] = arithmetic.MAXIMUM
 rules["MINIMUM"] = rules["STABLEHLO_MINIMUM"] = arithmetic.MINIMUM
 rules["SELECT_V2"] = arithmetic.WHERE

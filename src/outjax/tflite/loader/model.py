@@ -105,7 +105,8 @@ class _Compiler:
             array = constants[key] = self._constant(tensor, subgraph.tensors)
             if key in widened:
                 array = constants[key] = array.astype(np.float32, copy=False)
-            if self._file.buffer(tensor.buffer).size and is_trainable(array):
+            is_stored = self._file.buffer(tensor.buffer).size
+            if is_stored and key in graph.data_keys and is_trainable(array):
                 # Signatures share a weight through its buffer. Within one, converters also
                 # share a buffer between weights that merely start out equal.
                 kind = (tensor.buffer, array.shape, tensor.type, tuple(scales_of(tensor)))
