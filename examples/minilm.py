@@ -1,6 +1,6 @@
 """Load a sentence encoder from ONNX, take a training step in JAX, and export it to TFLite.
 
-Needs huggingface-hub, optax, tokenizers and the tflite extra.
+Needs huggingface-hub, optax, tokenizers 1 and the tflite extra.
 """
 
 import argparse
@@ -62,12 +62,12 @@ def train_step(model, tokens):
     return weights
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path("minilm.tflite"))
-    output = parser.parse_args().output
+    parser.add_argument("--out", type=Path, default=Path("minilm.tflite"))
+    output = parser.parse_args(arguments).out
     source = hf_hub_download(REPOSITORY, "onnx/model.onnx")
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
     tokens = tokenise(tokenizer, [sentence for pair in PAIRS for sentence in pair])
 
     model = outjax.load(source)

@@ -187,7 +187,8 @@ def test_counted_loops_can_be_differentiated(tmp_path, trips, again):
 def test_a_loop_may_stop_on_its_data(tmp_path, trips):
     text = f"""
     g (float x) => (float y) {{
-        y = Loop ({trips}, yes, x) <body = step (int64 i, bool go, float h) => (bool more, float n) {{
+        y = Loop ({trips}, yes, x) <body = step (int64 i, bool go, float h)
+                => (bool more, float n) {{
             n = Add(h, h)
             more = Less(n, limit)
         }}>
@@ -203,6 +204,22 @@ def test_shapes_that_depend_on_values_need_concrete_inputs(tmp_path):
     assert_same(loaded(x), run_onnx(path, x))
     with pytest.raises(UnsupportedOpError, match="NonZero needs the values"):
         jax.jit(loaded)(x)
+
+
+def test_a_scatter_of_selected_rows_has_fixed_shapes(tmp_path):
+    text = """
+    g (float[3] x, int64[4, 1] at, float[4] updates) => (float[3] y) {
+        inside = Less(at, three)
+        mask = Squeeze(inside)
+        found = NonZero(mask)
+        column = Transpose(found)
+        rows = Squeeze(column, second)
+        kept_at = Gather(at, rows)
+        kept = Gather(updates, rows)
+        y = ScatterND <reduction = "add"> (x, kept_at, kept)
+    }"""
+    path = write(tmp_path, text, three=3, second=[1])
+    assert_loads(path, normal(3), np.array([[2], [7], [-1], [0]]), normal(4))
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
@@ -241,7 +258,8 @@ def test_quantised_weights(tmp_path):
         whole = MatMulInteger(q, stored, zero)
         real = Cast <to = 1> (whole)
         z = Mul(real, step)
-        packed = com.microsoft.MatMulNBits <K = 32, N = 3, bits = 4, block_size = 16> (x, nibbles, six)
+        packed = com.microsoft.MatMulNBits <K = 32, N = 3, bits = 4, block_size = 16>
+            (x, nibbles, six)
     }"""
     rng = np.random.default_rng(0)
     tensors = {

@@ -161,14 +161,15 @@ def apply_rule(
         return call([x if index in raw else to_jax(x) for index, x in enumerate(operands)])
 
 
-def cast(x: Value, dtype: Any) -> Value:
+def cast(x: Value, dtype: Any, wide: bool = False) -> Value:
+    """With `wide`, a 64-bit integer type is kept even while x64 is off."""
     dtype = np.dtype(dtype)
     if has_symbols(x):
         return x if dtype in (np.int32, np.int64) else cast(to_jax(x), dtype)
     if is_known(x):
         return x.astype(dtype)
-    if x.dtype == np.uint32 and dtype in (np.int64, np.uint64):
-        # Files widen uint32 to do arithmetic that int32 cannot hold, such as hashing.
+    # Files widen unsigned integers to do arithmetic that int32 cannot hold, such as hashing.
+    if dtype == np.uint64 or (dtype == np.int64 and (wide or x.dtype == np.uint32)):
         with jax.enable_x64(True):
             return x.astype(dtype)
     return x.astype(canonical(dtype))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from outjax.interpreting import arithmetic
-from outjax.interpreting.graphs import Rule
+from outjax.interpreting.graphs import Context, Rule
 from outjax.interpreting.values import Value, cast, is_float, namespace, number, numbers
 from outjax.tflite.loader.table import ACTIVATIONS, rules
 
@@ -66,10 +66,14 @@ rules["POW"] = arithmetic.POWER
 rules["MAXIMUM"] = rules["STABLEHLO_MAXIMUM"] = arithmetic.MAXIMUM
 rules["MINIMUM"] = rules["STABLEHLO_MINIMUM"] = arithmetic.MINIMUM
 rules["SELECT_V2"] = arithmetic.WHERE
-rules["CAST"] = Rule(lambda x, *, context: cast(x, context.step.details), folds=True, affine=True)
 rules["BITCAST"] = Rule(lambda x, *, context: arithmetic.bitcast(x, context.step.details), raw=(0,))
 # Quantised tensors are held as real numbers, and rounded after the step that gives them.
 rules["QUANTIZE"] = rules["DEQUANTIZE"] = Rule(lambda x: x.astype(jnp.float32))
+
+
+@rules.add("CAST", folds=True, affine=True)
+def _(x: Value, *, wide: bool = False, context: Context) -> Value:
+    return cast(x, context.step.details, wide)
 
 
 @rules.add("SELECT", folds=True)

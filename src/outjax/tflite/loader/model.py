@@ -67,6 +67,11 @@ class _Compiler:
         self._weight_names: dict[Any, str] = {}
         self.weights: dict[str, np.ndarray] = {}
         self.unsupported: list[str] = []
+        # LiteRT lacks most unsigned kernels, so a file with such tensors needs all of int64.
+        types = {t.type for graph in file.model.subgraphs for t in items(graph.tensors)}
+        self._has_unsigned = not types.isdisjoint(
+            {schema.TensorType.UINT32, schema.TensorType.UINT64}
+        )
 
     def entry(self, index: int) -> Graph:
         """A subgraph whose quantised ports hold integers, as they do in the runtime."""
@@ -140,6 +145,8 @@ class _Compiler:
             else:
                 options[option] = value
         activation = _FUSED[options.pop("fused_activation_function", 0)]
+        if "wide" in rule.parameters:
+            options["wide"] = self._has_unsigned
         if "activation" in rule.parameters:
             options["activation"], activation = activation, "NONE"
         if activation not in ("NONE", *ACTIVATIONS):
