@@ -14,24 +14,26 @@ FuncGraph: TypeAlias = Any
 
 
 def trace(function: Callable[..., Any], specs: Sequence[Any]) -> Any:
-    """A concrete function, traced apart from any graph, tape or JAX trace that is under way."""
+    """A concrete function, traced apart from any JAX trace that is under way."""
     from jax.extend.core import take_current_trace
 
-    with tf.init_scope(), take_current_trace():
+    with take_current_trace():
         return tf.function(function, autograph=False).get_concrete_function(*specs)
 
 
 def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
     """In a graph, lets Python's `if` and `while` take tensors in this function but not in ours."""
-    from tensorflow.python.autograph.core import converter
-    from tensorflow.python.autograph.impl import api
+    from tensorflow.python.autograph.core import ag_ctx
 
     if tf.executing_eagerly():
         return function
-    options = converter.ConversionOptions(
-        recursive=True, optional_features=None, user_requested=True
-    )
-    return lambda *args, **kwargs: api.converted_call(function, args, kwargs, options=options)
+    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    return tf.__internal__.autograph.tf_convert(function, enabled, user_requested=True)
+
+
+def eagerly() -> Any:
+    """Leaves a graph that is being traced. Unlike `tf.init_scope`, it lets new tapes record."""
+    return tf.__internal__.eager_context.eager_mode()
 
 
 def is_saving_gradient() -> bool:
@@ -74,7 +76,7 @@ def run_eagerly(op: Operation, inputs: Sequence[Any]) -> list[Any]:
         elif attr.type == "list(type)":
             value = [dtype.as_datatype_enum for dtype in value]
         attrs += [attr.name, value]
-    with tf.init_scope():
+    with eagerly():
         tensors = [tf.constant(x, tensor.dtype) for x, tensor in zip(inputs, op.inputs)]
         name, count = op.type.encode(), len(op.outputs)
         return execute.execute(name, count, tensors, tuple(attrs), context.context())

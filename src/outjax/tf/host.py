@@ -14,7 +14,7 @@ from jax.experimental import io_callback
 from outjax.errors import UnsupportedOpError, UsageError
 from outjax.interpreting.values import canonical, to_jax
 from outjax.ir.sizes import is_static
-from outjax.tf.compat import Tensor, tf
+from outjax.tf.compat import Tensor, eagerly, tf
 from outjax.tf.translate.gradients import prevented
 
 _UNKNOWN_SHAPE = (
@@ -42,7 +42,7 @@ class HostCall:
     check_gradient: Callable[[], None] = lambda: None
 
     def _compute(self, *arrays: Any) -> list[np.ndarray]:
-        with tf.init_scope():
+        with eagerly():
             tensors = self.function(*(tf.convert_to_tensor(np.asarray(x)) for x in arrays))
             results = [np.asarray(x) for x in tensors]
         if any(x.dtype == object for x in results):

@@ -39,8 +39,7 @@ def load_savedmodel(path: Path) -> LoadedFunction:
     if not signatures:
         raise LoadError(f"it has no signature of numbers alone.\n  {_CALL_TF}")
     try:
-        with tf.init_scope():
-            model = _Model(tf.saved_model.load(str(path), list(meta_graph.meta_info_def.tags)))
+        model = _Model(tf.saved_model.load(str(path), list(meta_graph.meta_info_def.tags)))
         is_ours = (path / folder.METADATA).is_file()
         entries = {
             name: Entry(signature, model.interpreter(name, signature), exported_by_outjax=is_ours)

@@ -14,6 +14,7 @@ from outjax.tf import folder
 from outjax.tf.compat import Tensor, tf
 from outjax.tf.emit.writer import static_shape
 from outjax.tf.lowering import Lowered, check_sizes
+from outjax.tf.reproducible import make_reproducible
 from outjax.tf.weights import Weights
 
 
@@ -27,20 +28,20 @@ class SavedModelTarget(Target):
         self.with_gradient = with_gradient
 
     def write(self, functions: Sequence[Function], path: Path) -> Written:
-        with tf.init_scope():
-            weights = Weights()
-            entries = {f.name: _Entry(f, weights, self.with_gradient) for f in functions}
-            # With the attributes of TensorFlow Hub's reusable models.
-            model = tf.__internal__.tracking.AutoTrackable()
-            model.variables = weights.variables
-            model.trainable_variables = [v for v in weights.variables if v.trainable]
-            if MAIN in entries:
-                model.__call__ = entries[MAIN].call
-            signatures = {name: entry.serve for name, entry in entries.items()}
-            try:
-                tf.saved_model.save(model, str(path), signatures)
-            except tf.errors.OpError as error:
-                raise OSError(error.message) from None
+        weights = Weights()
+        entries = {f.name: _Entry(f, weights, self.with_gradient) for f in functions}
+        # With the attributes of TensorFlow Hub's reusable models.
+        model = tf.__internal__.tracking.AutoTrackable()
+        model.variables = weights.variables
+        model.trainable_variables = [v for v in weights.variables if v.trainable]
+        if MAIN in entries:
+            model.__call__ = entries[MAIN].call
+        signatures = {name: entry.serve for name, entry in entries.items()}
+        try:
+            tf.saved_model.save(model, str(path), signatures)
+        except tf.errors.OpError as error:
+            raise OSError(error.message) from None
+        make_reproducible(path)
         (path / folder.METADATA).parent.mkdir()
         (path / folder.METADATA).write_text(
             write_metadata({f.name: f.signature for f in functions})
@@ -59,7 +60,7 @@ class SavedModelTarget(Target):
         return isolated(folder.run_signature, str(path), function.name, named, outputs)
 
     def owns(self, existing: Path) -> bool:
-        ours = {"saved_model.pb", "fingerprint.pb", "variables", "assets", "assets.extra"}
+        ours = {"saved_model.pb", "variables", "assets", "assets.extra"}
         names = {entry.name for entry in existing.iterdir()}
         return (existing / folder.METADATA).is_file() and names <= ours
 

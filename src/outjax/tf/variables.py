@@ -34,7 +34,7 @@ def dtype_of(handle: Tensor) -> np.dtype:
 
 
 def current_value(handle: Tensor) -> np.ndarray:
-    with tf.init_scope():
+    with compat.eagerly():
         return np.asarray(
             tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype_of(handle)).numpy()
         )

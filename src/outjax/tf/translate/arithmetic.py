@@ -15,7 +15,6 @@ from outjax.interpreting.arithmetic import (
     compute,
     cumulative,
     divide,
-    elementwise,
     reduce,
     remainder,
 )
@@ -43,6 +42,10 @@ _maximum = _with_gradient_of(lambda x, y: jnp.maximum(x, y), lambda x, y: jnp.wh
 _minimum = _with_gradient_of(lambda x, y: jnp.minimum(x, y), lambda x, y: jnp.where(x <= y, x, y))
 
 
+def _computed(name: str) -> Callable[..., Value]:
+    return functools.partial(compute, name)
+
+
 def _extreme(name: str, on_arrays: Callable[..., Array]) -> Callable[..., Value]:
     return lambda x, y: compute(name, x, y) if is_known(x) else on_arrays(x, y)
 
@@ -66,23 +69,23 @@ def _shift(shift: Callable[[Array, Array], Array]) -> Callable[..., Array]:
 
 
 _ON_SIZES: dict[str, Callable[..., Any]] = {
-    "Add AddV2": elementwise("add"),
-    "AddN": lambda *xs: functools.reduce(elementwise("add"), xs),
-    "Sub": elementwise("subtract"),
-    "Mul": elementwise("multiply"),
-    "Neg": elementwise("negative"),
+    "Add AddV2": _computed("add"),
+    "AddN": lambda *xs: functools.reduce(_computed("add"), xs),
+    "Sub": _computed("subtract"),
+    "Mul": _computed("multiply"),
+    "Neg": _computed("negative"),
     "FloorDiv": _floor_divide,
-    "FloorMod": elementwise("mod"),
+    "FloorMod": _computed("mod"),
     "Div RealDiv": divide,
     "Mod TruncateMod": remainder,
     "Maximum": _extreme("maximum", _maximum),
     "Minimum": _extreme("minimum", _minimum),
-    "Equal": elementwise("equal"),
-    "NotEqual": elementwise("not_equal"),
-    "Less": elementwise("less"),
-    "LessEqual": elementwise("less_equal"),
-    "Greater": elementwise("greater"),
-    "GreaterEqual": elementwise("greater_equal"),
+    "Equal": _computed("equal"),
+    "NotEqual": _computed("not_equal"),
+    "Less": _computed("less"),
+    "LessEqual": _computed("less_equal"),
+    "Greater": _computed("greater"),
+    "GreaterEqual": _computed("greater_equal"),
 }
 
 _ON_ARRAYS: dict[str, Callable[..., Any]] = {

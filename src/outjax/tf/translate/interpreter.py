@@ -155,10 +155,6 @@ def _raise_certain_failures(graph: FuncGraph) -> None:
     """Assertions are dropped, as under XLA, except one that stands for a missing gradient."""
     for op in graph.get_operations():
         if op.type == "Assert" and op.inputs[0].op.type == "Const" and len(op.inputs) == 2:
-            holds, message = map(tf.get_static_value, op.inputs)
-            if (
-                not holds
-                and isinstance(message, bytes)
-                and message.startswith(NO_GRADIENT.encode())
-            ):
-                raise OutjaxError(message.decode())
+            holds, text = (np.asarray(tf.get_static_value(x)).tolist() for x in op.inputs)
+            if not holds and isinstance(text, bytes) and text.startswith(NO_GRADIENT.encode()):
+                raise OutjaxError(text.decode())
