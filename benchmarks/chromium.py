@@ -47,12 +47,12 @@ _RUN = """async (encoded) => {
 
 
 @contextlib.contextmanager
-def chromium():
+def chromium(*flags):
     executable = shutil.which("chromium") or shutil.which("chromium-browser")
     if executable is None:
         raise RuntimeError("This needs Chromium on PATH.")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=executable, args=_FLAGS)
+        browser = playwright.chromium.launch(executable_path=executable, args=[*_FLAGS, *flags])
         with contextlib.closing(browser):
             yield browser
 

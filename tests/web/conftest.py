@@ -8,7 +8,8 @@ from benchmarks.chromium import chromium, served
 
 @pytest.fixture(scope="package")
 def browser():
-    with chromium() as browser:
+    # Optimising the runtime's 29 MB of code would take longer than these small models run.
+    with chromium("--js-flags=--liftoff-only --wasm-lazy-validation") as browser:
         yield browser
 
 

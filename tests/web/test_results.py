@@ -15,6 +15,17 @@ EDGES = np.array(
     [0, -0.0, 1, -1, 0.5, 2.5, -3, 1e-3, 20, -20, 700.3, -100, np.inf, -np.inf, np.nan, 0.3], "f4"
 )
 
+# The runtime's own account of where it puts each node.
+PLACEMENT_LOG = """async () => {
+  const lines = [];
+  console.log = console.error = console.warn = (line) => lines.push(line);
+  const ort = await import("./runtime/ort.webgpu.bundle.min.js");
+  ort.env.logLevel = "verbose";
+  const options = { executionProviders: ["webgpu"], logSeverityLevel: 0 };
+  await ort.InferenceSession.create("model.onnx", options);
+  return lines.filter((line) => line.includes("VerifyEachNodeIsAssignedToAnEp")).join("\\n");
+}"""
+
 
 def assert_runs_like_jax(page, url, fn, *calls, tolerance=1e-4, backends=BACKENDS):
     open_module(page, url)
@@ -105,3 +116,28 @@ def test_dtypes_that_only_webassembly_has(page, publish, tmp_path):
     assert load_model(page, "auto") == "wasm"
     with pytest.raises(Exception, match=r"WebGPU cannot be used: .* int16"):
         load_model(page, "webgpu")
+
+
+def test_the_report_names_what_the_runtime_puts_on_the_cpu(page, publish):
+    def mixed(x, n):
+        floats = jax.nn.log_softmax(jnp.round(x) @ x), jnp.sin(x).max(0), jnp.fmod(x, 3)
+        return floats, jnp.bincount(jnp.abs(n[0]), length=3), n @ n, n & 5, (x > 0) | (n > 0)
+
+    url, report = publish(mixed, (normal(2, 2), np.eye(2, dtype=np.int32)), check=False)
+    open_module(page, url)
+    on_cpu = page.evaluate(PLACEMENT_LOG).partition("[CPUExecutionProvider]")[2]
+    placed = re.findall(r"\]\s+(\w+) \(", on_cpu.partition("[WebGpuExecutionProvider]")[0])
+    reported = re.findall(r"1 (\w+) \(", report.notes[0])
+    assert sorted(placed) == sorted(reported) == ["BitwiseAnd", "MatMul", "Mod"]
+
+
+def test_auto_falls_back_when_the_gpu_refuses_a_kernel(page, publish, tmp_path):
+    args = (np.float16([1, 2]),)
+    url, _ = publish(lambda x: x * 2, args, check=False)
+    # SwiftShader has no float16, so these nodes fail once nothing keeps them on the CPU.
+    module = tmp_path / "site/model.js"
+    module.write_text(module.read_text().replace("MODEL.cpuNodes", "[]"))
+    open_module(page, url)
+    assert load_model(page, "auto") == "webgpu"
+    assert_same(run_model(page, args), np.float16([2, 4]))
+    assert page.evaluate("model.backend") == "wasm"

@@ -11,12 +11,11 @@ from outjax.cli.examples import make_examples, shape_spec
 from outjax.cli.models import choose_function, inputs_for, model_in
 from outjax.cli.specs import Input, parse_inputs
 from outjax.cli.writing import calibration_samples, export_options, show_report
-from outjax.errors import UsageError
 from outjax.formats import choose_format
 from outjax.interpreting.arguments import build_outputs
 from outjax.loading import describe, load
 from outjax.program import export
-from outjax.signature import MAIN, Signature
+from outjax.signature import Signature
 
 _HOLD_SEVERAL = "tflite", "savedmodel"
 
@@ -49,8 +48,6 @@ def run(arguments: argparse.Namespace, console: Console) -> None:
             own["calibration"] = [_arguments(signature, sample) for sample in samples]
         for option, value in own.items():
             options[option] = value if len(names) == 1 else {**options.get(option, {}), name: value}
-    if len(names) > 1 and MAIN in names and not all(map(str.isidentifier, names)):
-        raise UsageError(f"Pass --function with one of: {', '.join(names)}.")
     options |= export_options(arguments)
     report = export(path=arguments.output, constraints=constraints, **options)
     ports = [port for signature in signatures for port in signature.inputs + signature.outputs]
@@ -85,7 +82,7 @@ def _function(loaded: Any, signature: Signature, inputs: list[Input], examples: 
     return {
         "fn": by_name if _flat(signature) else loaded,
         "args": args,
-        "shapes": jax.tree.structure(args).unflatten(specs),
+        "shapes": jax.tree.unflatten(jax.tree.structure(args), specs),
         "input_names": names,
         "output_names": [port.name for port in signature.outputs],
     }

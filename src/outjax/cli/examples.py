@@ -26,7 +26,7 @@ def shape_spec(entry: Input) -> str | None:
 def make_examples(
     inputs: Sequence[Input], chosen: Mapping[str, int], constraints: Sequence[str], least: int
 ) -> list[Any]:
-    """An array for each input. A free size is as chosen, or as in an example, or from `least` up."""
+    """An array for each input. A free size is as in an example, as chosen, or `least` or more."""
     scope = jax.export.SymbolicScope()
     shapes = [_symbolic(entry, scope) for entry in inputs]
     names = sorted(sizes.variables_in(tuple(shapes)))

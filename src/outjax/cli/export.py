@@ -31,18 +31,19 @@ def run(arguments: argparse.Namespace, console: Console) -> None:
     function = find_function(arguments.function)
     for entry in inputs:
         _check_width(entry)
-    inputs, tree = jax.tree.flatten(_arrange(function, inputs))
+    arranged = _arrange(function, inputs)
+    inputs, tree = jax.tree.flatten(arranged)
     constraints = arguments.constraint or ()
     examples = make_examples(inputs, dict(arguments.size), constraints, least=2)
     options = export_options(arguments)
     names = [entry.name for entry in inputs]
-    if all(names) and tree == jax.tree.structure(tuple(names)):
+    if all(names) and len(names) == len(arranged):
         options.setdefault("input_names", names)
     if arguments.calibration:
         samples = calibration_samples(arguments.calibration, names, examples)
-        options["calibration"] = [tree.unflatten(sample) for sample in samples]
-    shapes = tree.unflatten(map(shape_spec, inputs))
-    args = tree.unflatten(map(_as_typed, inputs, examples))
+        options["calibration"] = [jax.tree.unflatten(tree, sample) for sample in samples]
+    shapes = jax.tree.unflatten(tree, map(shape_spec, inputs))
+    args = jax.tree.unflatten(tree, map(_as_typed, inputs, examples))
     show_report(
         export(function, args, output, shapes=shapes, constraints=constraints, **options), console
     )

@@ -17,8 +17,13 @@ KEY = "key"
 _KINDS = {"f": "float", "fp": "float", "bf": "bfloat", "i": "int", "s": "int", "u": "uint"}
 _KINDS |= {"ui": "uint", "c": "complex"}
 _ALIASES = {
-    **{"float": "float32", "double": "float64", "half": "float16", "complex": "complex64"},
-    **{"int": "int32", "long": "int64", "uint": "uint32"},
+    "float": "float32",
+    "double": "float64",
+    "half": "float16",
+    "complex": "complex64",
+    "int": "int32",
+    "long": "int64",
+    "uint": "uint32",
     **dict.fromkeys(("bool", "bool_", "boolean", "pred", "i1"), "bool"),
     **dict.fromkeys(("key", "key<fry>", "prngkey", "rng"), KEY),
 }

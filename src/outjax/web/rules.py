@@ -38,6 +38,14 @@ def _withhold(when: Condition, *withheld: Op) -> None:
         RULES.emitters[op] = [(elsewhere & old, emit) for old, emit in RULES.emitters[op]]
 
 
+def _by_definition(when: Condition, *withheld: Op) -> None:
+    """Like `_withhold`, for ops that would otherwise be widened to a dtype that only the CPU has."""
+    _withhold(when, *withheld)
+    for op in withheld:
+        assert op.definition
+        RULES.lowers(op, when=when)(op.definition)
+
+
 def _kernel(op: Op, operator: str) -> Op:
     """WebGPU's own kernel, for the lowering that takes the op's place and mends its faults."""
     _withhold(_is_f32, op)
@@ -63,10 +71,9 @@ RULES.limit = requires("32-bit data", _has_native_dtype)
 _withhold(always, ops.composite)
 
 # No kernel.
-_withhold(_is_f32, ops.round_even, ops.log_softmax)
-_withhold(dtypes(F32, I32, U32), ops.sign)
-_withhold(dtypes(I32, U32), ops.absolute, ops.neg, ops.rem)
-_withhold(dtypes(BOOL), ops.bit_or, ops.bit_xor)
+_withhold(_is_f32, ops.round_even, ops.log_softmax, ops.sign)
+_by_definition(dtypes(I32, U32), ops.absolute, ops.neg, ops.sign, ops.rem, ops.bit_not)
+_by_definition(dtypes(BOOL), ops.bit_or, ops.bit_xor)
 _withhold(requires("groups in 3-D", lambda n: n.rank == 5 and n.attrs["groups"] > 1), ops.conv)
 
 # Kernels that overflow, lose precision, or give a number outside their domain.

@@ -34,16 +34,11 @@ export async function load({ backend = "auto", onProgress = () => {} } = {}) {
     throw new Error(`WebGPU cannot be used: ${obstacle}. The "wasm" backend works everywhere.`);
   }
 
-  const { ort, file } = await download(onProgress);
-  const open = async (name) => {
-    const options = {
-      executionProviders: [{ name, forceCpuNodeNames: MODEL.cpuNodes }],
-      logSeverityLevel: 3,
-    };
-    return wrap(ort, await inTurn(() => ort.InferenceSession.create(file, options)), name);
-  };
-  if (backend === "wasm" || obstacle) return open("wasm");
-  return backend === "webgpu" ? open("webgpu") : open("webgpu").catch(() => open("wasm"));
+  const open = (name) => openSession(name, onProgress);
+  if (backend === "wasm" || obstacle) return wrap(await open("wasm"));
+  if (backend === "webgpu") return wrap(await open("webgpu"));
+  const fallBack = () => open("wasm");
+  return wrap(await open("webgpu").catch(fallBack), fallBack);
 }
 
 async function webgpuObstacle() {
@@ -53,20 +48,63 @@ async function webgpuObstacle() {
   return adapter ? null : "this browser offers no GPU";
 }
 
-function wrap(ort, session, backend) {
-  async function run(given = []) {
-    const tensors = checked(given);
-    const feeds = Object.fromEntries(
-      tensors.map(({ data, shape }, i) => [
-        inputs[i].name,
-        // A copy, so that the caller may reuse its array while the run waits for its turn.
-        new ort.Tensor(inputs[i].dtype, new ARRAY_TYPES[inputs[i].dtype](data), shape),
-      ]),
-    );
-    const results = await inTurn(() => session.run(feeds));
+async function openSession(backend, onProgress) {
+  const { ort, file } = await download(onProgress);
+  const options = {
+    executionProviders: [{ name: backend, forceCpuNodeNames: MODEL.cpuNodes }],
+    logSeverityLevel: 3,
+  };
+  const session = await inTurn(() => ort.InferenceSession.create(file, options));
+
+  async function run(tensors) {
+    const feeds = tensors.map(({ data, shape }, i) => [
+      inputs[i].name,
+      new ort.Tensor(inputs[i].dtype, data, shape),
+    ]);
+    const results = await inTurn(() => session.run(Object.fromEntries(feeds)));
     return outputs.map(({ name }) => ({ data: results[name].data, shape: [...results[name].dims] }));
   }
-  return { backend, inputs, outputs, run, release: () => inTurn(() => session.release()) };
+  return { backend, run, release: () => inTurn(() => session.release()) };
+}
+
+/** The public model. A GPU may refuse a kernel only when it runs, and `fallBack` then serves. */
+function wrap(first, fallBack) {
+  let session = first;
+  let replacement;
+
+  async function replace() {
+    session = await fallBack();
+    await first.release();
+  }
+
+  async function run(given = []) {
+    const tensors = checked(given);
+    const used = session;
+    if (!used) throw new Error("The model was released. Load it again.");
+    try {
+      return await used.run(tensors);
+    } catch (error) {
+      if (!fallBack || used.backend === "wasm") throw error;
+      await (replacement ??= replace());
+      return session.run(tensors);
+    }
+  }
+
+  async function release() {
+    const used = session;
+    session = null;
+    await used?.release();
+  }
+
+  return {
+    get backend() {
+      return (session ?? first).backend;
+    },
+    inputs,
+    outputs,
+    run,
+    release,
+  };
 }
 
 // The runtime cannot be entered again while it waits for the GPU.
@@ -167,7 +205,8 @@ function checkedTensor(tensor, port) {
   if (port.dtype === "bool" && data.some((value) => value > 1)) {
     throw new RangeError(`${input} is bool: its values must be 0 or 1.`);
   }
-  return { data, shape: [...shape] };
+  // Copies, so that the caller may reuse its arrays while the run waits for its turn.
+  return { data: new ARRAY_TYPES[port.dtype](data), shape: [...shape] };
 }
 
 const RELATIONS = { "==": (a, b) => a === b, ">=": (a, b) => a >= b, "<=": (a, b) => a <= b };
