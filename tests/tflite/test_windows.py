@@ -93,3 +93,10 @@ def test_free_height_and_width(exported):
         fn, normal(1, 8, 6, 2), shapes="1, h, w, 2", other_args=[(normal(1, 5, 7, 2),)]
     )
     assert "PAD" not in operators
+
+
+@pytest.mark.parametrize("taps", [2, 3, 7])
+def test_a_filter_spreads_nan_no_further_than_its_window(exported, taps):
+    signal = normal(40)
+    signal[20] = np.nan
+    exported(lambda x: jnp.convolve(x, normal(taps), "same"), signal)

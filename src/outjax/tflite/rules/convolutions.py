@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from outjax import ops
-from outjax.ir import Node
+from outjax.ir import CONSTANT, Node
 from outjax.ir.sizes import is_static
 from outjax.ops.images import window_taps
 from outjax.ops.shapes import Axes, Padding
@@ -33,6 +33,7 @@ from outjax.tflite.rules.windows import (
 from outjax.tflite.writer import Writer
 
 _MOST_PHASES = 16
+_WHOLE_KERNELS = (3, 4, 9, 25)
 
 
 def _unclamped(out: Writer, y: Tensor) -> Tensor:
@@ -44,7 +45,22 @@ def _unclamped(out: Writer, y: Tensor) -> Tensor:
 _fixed_kernel = requires("a kernel of fixed size", lambda node: is_static(node.inputs[1].shape))
 
 
-@rules.emits(ops.conv, when=planar & _fixed_kernel)
+def _spreads_nan(node: Node) -> bool:
+    """With one channel, XNNPACK fills a short kernel up with zeros, which a NaN beside it meets."""
+    x, kernel, _ = node.inputs
+    is_filled_up = kernel.size < max(_WHOLE_KERNELS) and kernel.size not in _WHOLE_KERNELS
+    is_single = x.shape[-1] == node.shape[-1] == 1
+    return is_single and is_filled_up and kernel.op is CONSTANT
+
+
+@rules.lowers(ops.conv, when=planar & _fixed_kernel & requires("one channel", _spreads_nan))
+def _with_a_spare_channel(x: Array, kernel: Array, bias: Array, **attrs: Any) -> Array:
+    return ops.conv(x, jnp.concatenate([kernel, kernel]), bias.reshape(()), **attrs)[..., :1]
+
+
+@rules.emits(
+    ops.conv, when=planar & _fixed_kernel & requires("channels", lambda n: not _spreads_nan(n))
+)
 def _(out: Writer, node: Node) -> Tensor:
     x, kernel = (as_image(out, operand) for operand in node.inputs[:2])
     strides, padding, dilation = window_attrs(node)
