@@ -80,7 +80,8 @@ def main(arguments=None):
     def tuned(input_ids, attention_mask, token_type_ids):
         return model(input_ids, attention_mask, token_type_ids, weights=weights)
 
-    print(outjax.export(tuned, tuple(tokens.values()), output, shapes=("b, t",) * 3))
+    sizes = {"shapes": ("b, t",) * 3, "constraints": ["t <= 512"]}  # it knows 512 positions
+    print(outjax.export(tuned, tuple(tokens.values()), output, **sizes))
     unseen = tokenise(
         tokenizer, ["The file takes any number of sentences, of any length.", "Good."]
     )

@@ -162,7 +162,8 @@ class LoadedFunction:
         try:
             yield
         except Refusal as refusal:
-            raise UnsupportedOpError(f"{self._path.name}: it {refusal.at(None)}") from None
+            subject = getattr(refusal, "operator", "") or "it"
+            raise UnsupportedOpError(f"{self._path.name}: {subject} {refusal.at(None)}") from None
         except OutjaxError as error:
             raise type(error)(f"{self._path.name}: {error}") from error.__cause__
 

@@ -156,7 +156,7 @@ def test_several_functions_share_their_weights(tmp_path):
 
 
 def test_composites_and_branches(path):
-    block = outjax.composite(dense, name="example.dense")
+    block = outjax.composite("example.dense")(dense)
 
     def fn(x):
         return jax.lax.cond(x.sum() > 0, block, lambda x: x[:, :3], x)

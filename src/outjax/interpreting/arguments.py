@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from outjax.errors import UsageError
-from outjax.interpreting.files import ANY_SHAPE, ANY_TYPE
+from outjax.interpreting.files import ANY_SHAPE, ANY_TYPE, branches
 from outjax.interpreting.values import Value, canonical, fits, is_float, to_jax
 from outjax.ir import sizes
 from outjax.signature import Port, Signature
@@ -25,21 +25,13 @@ def is_name(text: Any) -> bool:
     return isinstance(text, str) and text.isidentifier() and not keyword.iskeyword(text)
 
 
-def _branches(tree: dict[str, Any]) -> tuple[str, list[Any], list[Any]]:
-    """A tree's kind, keys and subtrees."""
-    [kind] = tree.keys() - {"name"}
-    entries = list(enumerate(tree[kind])) if kind in ("tuple", "list") else tree[kind]
-    keys = [tuple(key) if isinstance(key, list) else key for key, _ in entries]
-    return kind, keys, [subtree for _, subtree in entries]
-
-
 def _match(tree: Any, argument: Any, found: dict[int, Any], where: str) -> None:
     if tree is None:
         return
     if isinstance(tree, int):
         found[tree] = argument
         return
-    kind, keys, subtrees = _branches(tree)
+    kind, keys, subtrees = branches(tree)
     if isinstance(argument, Mapping):
         # JSON has no spelling for some keys, such as enums.
         by_text = {str(key): item for key, item in argument.items()}
@@ -152,7 +144,7 @@ def build_outputs(signature: Signature, values: Sequence[Value]) -> Any:
     def build(tree: Any) -> Any:
         if not isinstance(tree, dict):
             return None if tree is None else leaves[tree]
-        kind, keys, subtrees = _branches(tree)
+        kind, keys, subtrees = branches(tree)
         items = list(map(build, subtrees))
         if kind in ("tuple", "list"):
             return tuple(items) if kind == "tuple" else items

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from outjax.errors import OutjaxError, UnsupportedOpError
 from outjax.signature import Port, Signature
@@ -42,12 +43,37 @@ def entry_points(signatures: Mapping[str, Signature]) -> dict[str, Signature]:
     return {name: signature for name, signature in signatures.items() if name not in gradients}
 
 
+def branches(tree: dict[str, Any]) -> tuple[str, list[Any], list[Any]]:
+    """The kind, keys and subtrees of one of a signature's trees."""
+    [kind] = tree.keys() - {"name"}
+    entries = list(enumerate(tree[kind])) if kind in ("tuple", "list") else tree[kind]
+    keys = [tuple(key) if isinstance(key, list) else key for key, _ in entries]
+    return kind, keys, [subtree for _, subtree in entries]
+
+
+def _ports_in(tree: Any) -> list[int]:
+    if isinstance(tree, dict):
+        return [index for subtree in branches(tree)[2] for index in _ports_in(subtree)]
+    return [] if tree in (None, -1) else [tree]
+
+
 def describes(signature: Signature, inputs: Sequence[Port], outputs: Sequence[Port]) -> bool:
     """Whether metadata still fits a graph. A tool that edits one leaves the other as it was."""
-    return all(
-        [port.name for port in recorded] == [port.name for port in actual]
-        for recorded, actual in ((signature.inputs, inputs), (signature.outputs, outputs))
-    )
+
+    def outline(ports: Sequence[Port]) -> list[Any]:
+        return [
+            (p.name, p.dtype, [n if isinstance(n, int) else None for n in p.shape]) for p in ports
+        ]
+
+    try:
+        trees = {"tuple": signature.input_tree["tuple"]}, signature.output_tree
+        counts = len(signature.inputs), len(signature.outputs)
+        if [sorted(_ports_in(tree)) for tree in trees] != [list(range(n)) for n in counts]:
+            raise ValueError
+    except (LookupError, RecursionError, TypeError, ValueError):
+        raise LoadError("its outjax metadata is damaged") from None
+    same_outputs = [port.name for port in signature.outputs] == [port.name for port in outputs]
+    return same_outputs and outline(signature.inputs) == outline(inputs)
 
 
 def check_nesting(depth: int) -> None:

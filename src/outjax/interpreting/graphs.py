@@ -38,6 +38,7 @@ class Rule:
     folds: bool = False  # it also computes with NumPy arrays
     static: Sequence[int] = ()  # operands such as shapes: unconverted, and never weights
     raw: Sequence[int] = ()  # other operands that it takes unconverted
+    measures: bool = False  # it reads only its operand's shape
     affine: bool = False  # on integers it only moves, adds or subtracts elements
 
     @functools.cached_property
@@ -173,7 +174,8 @@ class Closure:
         scope = self._scope(inputs)
         for step in self.graph.steps:
             operands = [scope.get(key) for key in step.reads]
-            if step.rule.folds and all(is_known(x) and is_small(x.shape) for x in operands):
+            folds = step.rule.folds and all(is_known(x) and is_small(x.shape) for x in operands)
+            if folds or (step.rule.measures and all(x is not None for x in operands)):
                 scope.update(zip(step.outputs, Context(step, self, scope).apply()))
         return [x if is_known(x := scope.get(key)) else None for key in self.graph.outputs]
 

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from outjax.interpreting.graphs import Closure
+from outjax.interpreting.graphs import Closure, Graph
 from outjax.interpreting.values import NeedsValue, Value, is_known, number, to_jax
-from outjax.ir.sizes import Dim
+from outjax.ir.sizes import Dim, is_symbolic
 
 State: TypeAlias = Sequence[Value]
 
-MOST_COUNTED = 1 << 17
+_MOST_COUNTED = 1 << 17
 _MOST_UNROLLED = 1 << 12
 
 
@@ -32,17 +32,22 @@ def branch(index: Value, branches: Sequence[Callable[[], State]]) -> State:
         return branches[int(number(index))]()
 
 
+def unchanged(body: Graph) -> list[bool]:
+    return [before == after for before, after in zip(body.inputs, body.outputs)]
+
+
 def count_trips(goes_on: Callable[[State], Value], body: Closure, state: State) -> int | None:
     """How often a loop runs, if its known counters settle that.
 
     `body` maps the state to the next state, and `goes_on` gives `None` when it cannot tell.
     """
-    state = [x if is_known(x) and x.size == 1 else None for x in state]
-    for trips in range(MOST_COUNTED):
+    fixed = {n: state[n] for n, same in enumerate(unchanged(body.graph)) if same}
+    state = [fixed.get(n, x if is_known(x) and x.size == 1 else None) for n, x in enumerate(state)]
+    for trips in range(_MOST_COUNTED):
         verdict = goes_on(state)
         if verdict is None or not number(verdict):
             return None if verdict is None else trips
-        state = body.foresee(*state)[: len(state)]
+        state = [fixed.get(n, x) for n, x in enumerate(body.foresee(*state)[: len(state)])]
         if trips < 2:
             body = body.keeping(index for index, x in enumerate(state) if x is not None)
     return None
@@ -73,8 +78,14 @@ class Loop:
 
     def repeat(self, trips: Dim, sequences: Sequence[Array] = ()) -> list[Value]:
         """A scan, unless the shapes change from one trip to the next."""
+        start = self._carried(self.state)
         try:
-            carried, stacks = lax.scan(self._advance, self._carried(self.state), sequences, trips)
+            # Only an array can give a scan a symbolic length.
+            items = sequences, jnp.arange(trips) if is_symbolic(trips) and not sequences else None
+            length = None if is_symbolic(trips) else trips
+            carried, stacks = lax.scan(
+                lambda x, item: self._advance(x, item[0]), start, items, length
+            )
         except NeedsValue:
             if not isinstance(trips, int) or not 0 < trips <= _MOST_UNROLLED:
                 raise

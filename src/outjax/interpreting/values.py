@@ -5,6 +5,7 @@ arithmetic in true int64 whatever JAX's x64 flag says, and holds symbolic sizes 
 """
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -26,6 +27,8 @@ NEEDS_X64 = 'Turn on 64-bit types: jax.config.update("jax_enable_x64", True)'
 
 class NeedsValue(Refusal):
     """A shape depends on the contents of an array that is being traced."""
+
+    operator = ""  # the first to need it
 
     def __init__(self) -> None:
         super().__init__(
@@ -180,13 +183,23 @@ def blaming(operator: str) -> Iterator[None]:
     """Turn what goes wrong in one operator into an error that names it."""
     try:
         yield
-    except (OutjaxError, NeedsValue):
+    except OutjaxError:
+        raise
+    except NeedsValue as need:
+        need.operator = need.operator or operator
         raise
     except Refusal as refusal:
         raise UnsupportedOpError(f"{operator} {refusal.at(None)}") from None
     except jax.errors.InconclusiveDimensionOperation as error:
         cause = str(error).partition("\n")[0]
-        raise UnsupportedOpError(f"{operator} needs fixed sizes: {cause}") from None
+        remedy = "Fix that size, or bound it with constraints=."
+        raise UnsupportedOpError(
+            f"{operator} needs more of a free size: {cause}\n  {remedy}"
+        ) from None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0][:300]
+        if bound := re.search(r"min\((\w+), (\d+)\)", cause):
+            cause += (
+                f'\n  The model has a limit. State it: constraints=["{bound[1]} <= {bound[2]}"]'
+            )
         raise LoadError(f"{operator} cannot be applied to its inputs: {cause}") from error

@@ -93,7 +93,7 @@ def _(
             operands[count:], scan_input_axes or zeros, scan_input_directions or zeros
         )
     ]
-    same = [a == b for a, b in zip(body.graph.inputs[:count], body.graph.outputs)]
+    same = loops.unchanged(body.graph)[:count]
     results = loops.Loop(body, operands[:count], same).repeat(sequences[0].shape[0], sequences)
     stacks = zip(results[count:], scan_output_axes or zeros, scan_output_directions or zeros)
     return [*results[:count], *(jnp.moveaxis(_oriented(y, b), 0, axis) for y, axis, b in stacks)]

@@ -20,8 +20,12 @@ from outjax.interpreting.values import (
 from outjax.onnx.loader.reading import dtype_of_code
 from outjax.onnx.loader.table import rules
 
-rules["Shape"] = Rule(lambda x, *, start=0, end=None: from_sizes(x.shape[start:end]), raw=(0,))
-rules["Size"] = Rule(lambda x: from_sizes([math.prod(x.shape)]).reshape(()), raw=(0,))
+rules["Shape"] = Rule(
+    lambda x, *, start=0, end=None: from_sizes(x.shape[start:end]), raw=(0,), measures=True
+)
+rules["Size"] = Rule(
+    lambda x: from_sizes([math.prod(x.shape)]).reshape(()), raw=(0,), measures=True
+)
 rules["Transpose"] = Rule(lambda x, *, perm=None: x.transpose(perm), folds=True)
 rules["Tile"], rules["Range"] = shapes.TILE, shapes.RANGE
 

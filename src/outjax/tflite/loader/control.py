@@ -23,8 +23,7 @@ def _(condition: Value, *operands: Value, **branches: Closure) -> loops.State:
 
 @rules.add("WHILE", "STABLEHLO_WHILE", raw=ALL_OPERANDS)
 def _(*state: Value, cond: Closure, body: Closure) -> list[Value]:
-    same = [before == after for before, after in zip(body.graph.inputs, body.graph.outputs)]
-    loop = loops.Loop(body, state, same)
+    loop = loops.Loop(body, state, loops.unchanged(body.graph))
     trips = loops.count_trips(lambda state: cond.foresee(*state)[0], body, state)
     if trips is None:
         return loop.repeat_while(lambda state: cond(*state)[0])

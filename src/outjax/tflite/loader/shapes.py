@@ -20,7 +20,9 @@ from outjax.tflite.loader.table import rules
 
 Ints = Sequence[int]
 
-rules["SHAPE"] = Rule(lambda x, *, context: from_sizes(x.shape, context.step.details), raw=(0,))
+rules["SHAPE"] = Rule(
+    lambda x, *, context: from_sizes(x.shape, context.step.details), raw=(0,), measures=True
+)
 rules["RANK"] = Rule(lambda x: np.int32(x.ndim), raw=(0,))
 rules["ZEROS_LIKE"] = Rule(lambda x: shapes.broadcast_to(np.zeros((), x.dtype), x.shape), raw=(0,))
 rules["RANGE"] = shapes.RANGE
