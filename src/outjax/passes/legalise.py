@@ -26,7 +26,7 @@ def legalise(graph: Graph, support: Support, tuning: Rewrites | None = None) -> 
     expanding = CANONICAL + tuning if tuning else CANONICAL
     graph = drop_unread_results(rewrite(graph, expanding), LOCAL)
     for _ in range(_MOST_ROUNDS):
-        if any(is_complex(type.dtype) for node in graph.walk() for type in node.types):
+        if any(is_complex(type.dtype) for x in (*graph.inputs, *graph.walk()) for type in x.types):
             graph = rewrite(split_complex(graph), expanding)
         pending = [node for node in graph.walk() if legaliser.is_pending(node)]
         if not pending:

@@ -64,7 +64,7 @@ class Support:
         self.emitters: dict[Op, list[tuple[Condition, Callable[..., Any]]]] = defaultdict(list)
         self.lowerings: dict[Op, list[tuple[Condition, Rule]]] = defaultdict(list)
         # Must hold for every emitted node. A variant of a target narrows it.
-        self.limit = base.limit if base else always
+        self.limit: Condition = base.limit if base else always
         if base:
             self.emitters.update({op: list(rules) for op, rules in base.emitters.items()})
             self.lowerings.update({op: list(rules) for op, rules in base.lowerings.items()})
