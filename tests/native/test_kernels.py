@@ -136,6 +136,7 @@ def test_half_precision(dtype):
 def test_complex_numbers():
     z = (normal(5) + 1j * normal(5, seed=1)).astype(np.complex64)
     assert_native(lambda z, w: (z * w, abs(z), jnp.exp(z).sum()), z, 2 - 1j)
+    assert_native(lambda unused, z, x: (abs(z), x), 1j, z, 2.0)
 
 
 def test_64_bit_types():

@@ -1,6 +1,8 @@
 """Memory and threads: bounds, leaks, shared scratch memory, and the hot path itself."""
 
+import ctypes
 import gc
+import mmap
 import sys
 import tracemalloc
 import weakref
@@ -19,7 +21,7 @@ from outjax.ir import Type
 from outjax.native import calling
 from outjax.native.kernel import write_kernel
 from outjax.native.machine import assemble
-from tests.support import normal
+from tests.support import assert_same, normal
 
 
 @pytest.mark.parametrize("index", [-(2**31), -1, 4, 2**31 - 1])
@@ -47,6 +49,23 @@ def test_partial_ops_stay_in_bounds_without_their_guards(index):
     )
     *found, _ = calling.kernel_caller(specification, tree)(x, i)
     assert [y.tolist() for y in found] == [[4, 4], [3, 4], [1, 2, 1, 2], [1, 2, 3, 1]]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("dtype", [np.float32, np.int8])
+@pytest.mark.parametrize("shape", [(1, 3), (3, 7), (2, 21)])
+def test_vectors_read_nothing_past_either_end(shape, dtype):
+    def fn(x):
+        return x + 1, x[:, ::-1], x.T * 2, x.max(0), x.max(1), x @ x.T
+
+    pages = np.frombuffer(mmap.mmap(-1, 3 * mmap.PAGESIZE), dtype).reshape(3, -1)
+    for fence in pages[::2]:
+        address, size = ctypes.c_void_p(fence.ctypes.data), ctypes.c_size_t(fence.nbytes)
+        assert ctypes.CDLL(None).mprotect(address, size, 0) == 0
+    pages[1] = np.arange(pages.shape[1]) % 5
+    fast, reference, size = outjax.jit(fn), jax.jit(fn), np.prod(shape)
+    for x in (pages[1, :size].reshape(shape), pages[1, -size:].reshape(shape)):
+        assert_same(fast(x), reference(x.copy()))
 
 
 def test_threads_share_no_scratch_memory():
