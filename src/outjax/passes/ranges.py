@@ -126,8 +126,8 @@ def _integer_bounds(node: Node, x: Range = (0, 0), y: Range = (0, 0), *_: Range)
         return None
     if op is ops.div and y[0] > 0:
         return x[0] // y[1], x[1] // y[0]
-    if op in (ops.shift_right_logical, ops.shift_right_arithmetic) and x[1] < 2**31:
-        return (0, x[1] >> y[0]) if op is ops.shift_right_logical else None
+    if op is ops.shift_right_logical:
+        return 0, x[1] >> y[0]
     return None
 
 

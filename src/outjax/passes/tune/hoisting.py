@@ -14,6 +14,7 @@ from outjax import ops
 from outjax.frontend import expand
 from outjax.ir import CONSTANT, INPUT, PART, Builder, Graph, Node, Rewrites, Trait, evaluate
 from outjax.ir.sizes import estimated_size
+from outjax.ir.types import U32
 from outjax.ops.definitions import random
 from outjax.passes.matching import is_constant
 from outjax.passes.simplify.control import Loop
@@ -97,7 +98,8 @@ def _key_chains(loop: Loop) -> list[int]:
         chain = Graph(loop.body.inputs, [loop.body.outputs[n]])
         alone = not any(chain.uses[other] for other in carries if other is not carry)
         cheap = all(map(_is_cheap, chain.nodes))
-        if alone and cheap and any(x.op is random.random_split for x in chain.nodes):
+        is_key = carry.dtype == U32 and any(x.op is random.random_split for x in chain.nodes)
+        if alone and cheap and is_key:
             chains.append(n)
     return chains
 
