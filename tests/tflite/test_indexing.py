@@ -137,3 +137,9 @@ def test_columns_of_many_short_rows(exported):
     exported(
         lambda x: jnp.concatenate([x[..., 2:] * 2, x[..., :1], x[..., 1:]], -1), normal(40, 50, 3)
     )
+
+
+@pytest.mark.parametrize(("first", "hop"), [(0, 8), (4, 8), (3, 8), (0, 12), (0, 5)])
+def test_frames_of_a_signal(exported, first, hop):
+    frames = first + hop * np.arange(4)[:, None] + np.arange(12)
+    exported(lambda x: x[:, frames], normal(2, 64))

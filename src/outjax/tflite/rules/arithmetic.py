@@ -1,16 +1,33 @@
 """Elementwise ops whose kernels are exact as they stand: arithmetic, comparisons, bits, casts."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from outjax import ops
 from outjax.ir import Builder, Node, Trait
-from outjax.ir.types import BOOL, F16, F32, I8, I16, I32, I64, SIGNED, U8, U16, U32, U64, UNSIGNED
+from outjax.ir.types import (
+    BOOL,
+    F16,
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    SIGNED,
+    U8,
+    U16,
+    U32,
+    U64,
+    UNSIGNED,
+    is_integer,
+)
 from outjax.ops.declare import broadcast_alike, core_op
 from outjax.passes.matching import splat
-from outjax.passes.ranges import value_range
-from outjax.passes.support import dtypes, requires
+from outjax.passes.ranges import lies_within, value_range
+from outjax.passes.support import Condition, dtypes, requires
 from outjax.tflite.model import Tensor
 from outjax.tflite.rules.activations import activated
 from outjax.tflite.rules.shapes import stretched
@@ -67,12 +84,14 @@ emit_as(
 )
 
 
-@rules.rewrites(ops.convert)
-def _through_int64(builder: Builder, node: Node) -> Node | None:
-    [x] = node.inputs
-    if U64 in (x.dtype, node.dtype) and {x.dtype.kind, node.dtype.kind} <= set("biu"):
-        return builder.remake(node, builder(ops.convert, x, dtype=I64))
-    return None
+def _wraps_uint64(node: Node) -> bool:
+    both = (node.data_dtype, node.dtype)
+    return U64 in both and all(dtype.kind in "biu" for dtype in both)
+
+
+@rules.rewrites(ops.convert, when=requires("integers", _wraps_uint64))
+def _through_int64(builder: Builder, node: Node) -> Node:
+    return builder.remake(node, builder(ops.convert, *node.inputs, dtype=I64))
 
 
 @rules.emits(ops.bit_not, when=_booleans)
@@ -130,10 +149,46 @@ def _(x: Array, y: Array) -> Array:
     return jnp.where((floored != 0) & ((x < 0) != (y < 0)), floored - y, floored)
 
 
-@rules.rewrites(ops.bit_and, when=dtypes(I32, I64))
-def _low_bits_as_remainder(builder: Builder, node: Node) -> Node | None:
-    x, y = sorted(node.inputs, key=is_number)
-    mask = splat(y)
-    if mask is None or not 0 < mask < np.iinfo(node.dtype).max or mask & (mask + 1):
-        return None
-    return builder(floor_mod, x, builder(ops.add, y, 1))
+@rules.lowers(ops.div, when=dtypes(U32))
+def _(x: Array, y: Array) -> Array:
+    """Half the dividend fits the signed kernel. The remainder then settles the last bit."""
+    divisor = y.astype(I32)
+    half = ops.div(ops.shift_right_logical(x, np.uint32(1)).astype(I32), jnp.maximum(divisor, 1))
+    even = jnp.where(divisor < 0, 0, 2 * half).astype(U32)
+    return even + (x - even * y >= y).astype(U32)
+
+
+def _fits_int32(node: Node) -> bool:
+    return all(lies_within(x, 1 - 2**31, 2**31 - 1) for x in node.inputs)
+
+
+@rules.rewrites(ops.div, when=dtypes(I64) & requires("small operands", _fits_int32))
+def _in_int32(builder: Builder, node: Node) -> Node:
+    narrow = builder.remake(node, *(builder(ops.convert, x, dtype=I32) for x in node.inputs))
+    return builder(ops.convert, narrow, dtype=I64)
+
+
+def _with_a_number(holds: Callable[[Node, int], bool]) -> Condition:
+    """One integer operand is a positive number, and this holds of the other and of it."""
+
+    def check(node: Node) -> bool:
+        x, y = sorted(node.inputs, key=is_number)
+        number = splat(y) if is_integer(node.dtype) else None
+        return number is not None and number > 0 and holds(x, number)
+
+    return requires("a suitable mask", check)
+
+
+def _is_low_mask(x: Node, mask: int) -> bool:
+    return mask < np.iinfo(x.dtype).max and mask & (mask + 1) == 0
+
+
+@rules.rewrites(ops.bit_and, when=_integers & _with_a_number(_is_low_mask))
+def _low_bits_as_remainder(builder: Builder, node: Node) -> Node:
+    x, mask = sorted(node.inputs, key=is_number)
+    return builder(floor_mod, x, builder(ops.add, mask, 1))
+
+
+@rules.rewrites(ops.bit_or, when=_with_a_number(lambda x, n: lies_within(x, 0, (n & -n) - 1)))
+def _disjoint_bits_as_sum(builder: Builder, node: Node) -> Node:
+    return builder(ops.add, *node.inputs)

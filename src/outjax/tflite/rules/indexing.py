@@ -1,10 +1,12 @@
 """Gathers and scatters. LiteRT's scatters start from a fixed value, so the operand joins later."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from outjax import ops
-from outjax.ir import Builder, Dim, Node, Type
+from outjax.ir import CONSTANT, Builder, Dim, Node, Type
+from outjax.ir.sizes import is_symbolic
 from outjax.ir.types import F32, I32, I64
 from outjax.ops.declare import core_op
 from outjax.passes.matching import splat
@@ -18,9 +20,27 @@ _wide_rows = requires("several axes", lambda node: node.rank > 1)
 emit_as({ops.gather_nd: "GATHER_ND"}, dtypes(*COPIED))
 
 
+def _run_length(indices: Node, length: Dim) -> int:
+    """The length of the aligned runs that constant indices come in, as a signal's frames do."""
+    if indices.op is not CONSTANT or is_symbolic(length):
+        return 1
+    flat = indices.array.ravel()
+    breaks = np.flatnonzero(np.diff(flat) != 1) + 1
+    return int(np.gcd.reduce([length, flat.size, flat[0], *breaks, *flat[breaks]]))
+
+
 @rules.emits(ops.lookup, when=dtypes(*COPIED))
 def _(out: Writer, node: Node) -> Tensor:
-    return out.builtin("GATHER", node.inputs, node.type, axis=node.attrs["axis"])
+    (x, indices), axis = node.inputs, node.attrs["axis"]
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    run = 1 if after else _run_length(indices, length)
+    if run == 1:
+        return out.builtin("GATHER", node.inputs, node.type, axis=axis)
+    # The kernel makes one copy for each index, so a run becomes a row.
+    rows = indices.array.ravel()[::run] // run
+    table, found = out.reshape(x, (*before, length // run, run)), (*before, rows.size, run)
+    gathered = out.builtin("GATHER", [table, rows], node.type.with_shape(found), axis=axis)
+    return out.reshape(gathered, node.shape)
 
 
 def _segmented(updates: Type, rows: Type, *, length: Dim, combine: str) -> Type:
