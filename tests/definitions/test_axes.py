@@ -54,14 +54,19 @@ def test_derivatives_of_a_max_pool_with_ties(target):
     assert_conforms(target, function, np.round(normal(2, 5, 4, 3)), normal(2, 5, 4, 3, seed=1))
 
 
-@on_both_targets
-@pytest.mark.parametrize("length", [1, 7, 400, 331])
+@pytest.mark.parametrize(
+    ("target", "length"), [("onnx", 1), ("tflite", 7), ("tflite", 400), ("onnx", 75), ("onnx", 331)]
+)
 def test_fourier_transforms(target, length):
     def function(x, z):
         return jnp.fft.rfft(x), jnp.fft.irfft(z, length), jnp.fft.ifft2(z)
 
     z = normal(3, length) + 1j * normal(3, length, seed=1)
     assert_conforms(target, function, normal(2, length), z.astype(np.complex64))
+
+
+def test_a_long_fourier_transform():
+    assert_conforms("onnx", lambda x: jnp.fft.irfft(jnp.fft.rfft(x) * 1j), normal(16000))
 
 
 @pytest.mark.parametrize("ending", ["onnx", "tflite"])

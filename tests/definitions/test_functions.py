@@ -31,6 +31,13 @@ def test_small_results_keep_their_relative_precision(target):
 
 
 @on_both_targets
+def test_odd_functions_keep_the_sign_of_zero(target):
+    # random.binomial divides by log1p(-0), and never ends if that is +0.
+    zeros = np.array([0, -0.0], np.float32)
+    assert_conforms(target, lambda x: [1 / f(x) for f in (lax.log1p, lax.cbrt, lax.erf_inv)], zeros)
+
+
+@on_both_targets
 def test_functions_of_two_floats(target):
     def functions(x, y, order, q):
         return lax.atan2(x, y), lax.rem(x, y), lax.polygamma(order, q), lax.zeta(order + 2, q)

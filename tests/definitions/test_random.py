@@ -6,10 +6,8 @@ from jax import lax, random
 
 import outjax
 from outjax import ops
-from outjax.ir import rewrite
 from outjax.ops.definitions.random import random_bits
-from outjax.passes.hoisting import hoist_draws
-from outjax.passes.simplify import CANONICAL
+from outjax.passes.tune import tune
 from tests.definitions.support import assert_conforms, on_both_targets
 from tests.support import assert_exports, normal
 
@@ -70,7 +68,7 @@ def walk_with_key_carried(key, x):
 @pytest.mark.parametrize("walk", [walk_with_keys_given, walk_with_key_carried])
 def test_draws_move_out_of_a_scan(walk):
     graph = outjax.trace(walk, (KEY_DATA, normal(3)))._functions[0].graph
-    loops = [n for n in rewrite(graph, CANONICAL, hoist_draws).nodes if n.op is ops.scan]
+    loops = [n for n in tune(graph).nodes if n.op is ops.scan]
     assert loops
     assert not any(n.op is random_bits for loop in loops for n in loop.attrs["body"].nodes)
     assert_conforms("onnx", walk, KEY_DATA, normal(3))

@@ -1,4 +1,7 @@
-"""Elementary float functions from arithmetic, `exp`, `log`, `tanh`, `sin` and `cos`."""
+"""Elementary float functions from arithmetic, `exp`, `log`, `tanh`, `sin` and `cos`.
+
+The case near zero is the last operand of its `where`, in which ONNX Runtime keeps the sign of -0.
+"""
 
 import math
 
@@ -37,7 +40,7 @@ def _(x: Array) -> Array:
 @in_full_precision
 def _(x: Array) -> Array:
     grown = jnp.exp(x)
-    return jnp.where(jnp.abs(x) < 0.5, jnp.tanh(x * 0.5) * (grown + 1), grown - 1)
+    return jnp.where(jnp.abs(x) > 0.5, grown - 1, jnp.tanh(x * 0.5) * (grown + 1))
 
 
 @fitted(-0.125, 0.125)
@@ -48,7 +51,7 @@ def _log1p_over_x(x: np.ndarray) -> np.ndarray:
 @ops.log1p.define
 @in_full_precision
 def _(x: Array) -> Array:
-    return jnp.where(jnp.abs(x) < 0.125, x * _log1p_over_x(x), jnp.log(x + 1))
+    return jnp.where(jnp.abs(x) > 0.125, jnp.log(x + 1), x * _log1p_over_x(x))
 
 
 @elementwise("exp2")

@@ -20,6 +20,7 @@ Parts = tuple[Array, Array]
 
 _LONGEST_DIRECT = 64  # longer transforms are split into factors
 _LONGEST_DIRECT_PRIME = 160  # beyond it, the matrix outweighs Bluestein's three transforms
+_LARGEST_TABLE = 2**16  # of unit roots in one constant: enough for a length of 2048
 
 
 def _unit_roots(exponents: np.ndarray, order: int, dtype: np.dtype) -> tuple[np.ndarray, ...]:
@@ -52,6 +53,8 @@ def _transform(re: Array, im: Array | None, count: Dim) -> Parts:
     """The first `count` frequencies of the last axis. A real signal has no `im`."""
     *batch, length = re.shape
     if (inner := _factor(length)) > 1:
+        if length * inner <= _LARGEST_TABLE and length // inner <= _LONGEST_DIRECT_PRIME:
+            return _in_two_products(re, im, count, inner)
         # Cooley and Tukey: transform the columns of a matrix, twist, and transform its rows.
         outer = length // inner
         first, second = (x if x is None else x.reshape(*batch, outer, inner).mT for x in (re, im))
@@ -67,6 +70,39 @@ def _transform(re: Array, im: Array | None, count: Dim) -> Parts:
     if im is None:
         return re @ cos, re @ sin
     return re @ cos - im @ sin, re @ sin + im @ cos
+
+
+def _real_form(exponents: np.ndarray, order: int, dtype: np.dtype) -> np.ndarray:
+    """Matrices of unit roots as real ones, with the axes `[..., part, row, part, column]`."""
+    cos, sin = _unit_roots(exponents, order, dtype)
+    return np.stack([np.stack([cos, -sin], -2), np.stack([sin, cos], -2)], -4)
+
+
+def _in_two_products(re: Array, im: Array | None, count: int, inner: int) -> Parts:
+    """One Cooley-Tukey step, with the twist inside the second matrices and the batch last.
+
+    Nothing has to move between the products, and the result is put in order by whole rows.
+    """
+    *batch, length = re.shape
+    outer, signals = length // inner, math.prod(batch)
+    parts = [re] if im is None else [re, im]
+    # A real signal's upper frequencies are the conjugates of its lower ones.
+    kept = outer // 2 + 1 if im is None and count <= length // 2 + 1 else outer
+    first = _real_form(np.outer(np.arange(kept), np.arange(outer)), outer, re.dtype)
+    first = first.swapaxes(0, 1)[:, :, : len(parts)].reshape(2 * kept, -1)
+    frequencies = np.arange(kept)[:, None] + outer * np.arange(inner)
+    second = _real_form(frequencies[..., None] * np.arange(inner), length, re.dtype)
+    if kept < outer:
+        second[:, 1][frequencies > length // 2] *= -1
+
+    x = jnp.concatenate(parts, -1).reshape(signals, len(parts) * length).T
+    x = first @ x.reshape(len(parts) * outer, inner * signals)
+    x = second.reshape(kept, 2 * inner, 2 * inner) @ x.reshape(kept, 2 * inner, signals)
+    wanted = np.arange(count, dtype=np.int32)
+    source = np.where(wanted % outer < kept, wanted, length - wanted)
+    rows = source % outer * 2 * inner + source // outer
+    re, im = (lookup(lax.collapse(x, 0, 2), rows + part, axis=0) for part in (0, inner))
+    return re.T.reshape(*batch, count), im.T.reshape(*batch, count)
 
 
 def _bluestein(re: Array, im: Array, count: int) -> Parts:

@@ -20,7 +20,7 @@ def column_norms(a: Array) -> Array:
 
 
 def _reflector(column: Array, k: Array) -> tuple[Array, Array, Array]:
-    """`v` and `tau` such that I - tau v vᴴ clears the column below row `k`; and the packed column."""
+    """The `v` and `tau` whose I - tau v vᴴ clears a column below row `k`, and its packed form."""
     rows = grid(column)[0]
     head, tail = item(column, k, -2), jnp.where(rows > k, column, 0)
     idle = jnp.all(tail == 0, -2, keepdims=True) & (head.imag == 0)

@@ -48,7 +48,7 @@ def _tail(size: Array) -> Array:
 @in_full_precision
 def _(x: Array) -> Array:
     size = jnp.abs(x)
-    return jnp.where(size < 1, x * _erf_over_x(x * x), with_sign_of(x, 1 - _tail(size)))
+    return jnp.where(size > 1, with_sign_of(x, 1 - _tail(size)), x * _erf_over_x(x * x))
 
 
 @ops.erfc.define
