@@ -178,6 +178,16 @@ def test_a_custom_gradient_is_differentiated_again():
     assert_same(second, np.float32(5 * (1 - np.tanh(0.5) ** 2)))
 
 
+def test_a_tape_inside_the_function_records():
+    def slope(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.tanh(x) * x
+        return tape.gradient(y, x)
+
+    assert_translates(slope, MATRIX)
+
+
 def test_wide_arithmetic_inside_stays_wide():
     def f(x):
         hashed = tf.cast(x, tf.int64) * 2654435761 % 1000003

@@ -98,9 +98,16 @@ def test_a_variable_behind_call_tf_is_read_again():
     assert f(3.0) == 15
 
 
+def by_platform(x):
+    return lax.platform_dependent(x, tpu=jnp.sin, default=jnp.cos)
+
+
 def test_jax2tfs_other_keywords_are_accepted():
     options = {"enable_xla": False, "native_serialization_platforms": ["cpu", "tpu"]}
-    assert_same(convert(jnp.cos, native_serialization=True, **options)(0.0), np.float32(1))
+    assert_same(
+        convert(jnp.diagonal, native_serialization=True, **options)(np.eye(2)),
+        np.ones(2, np.float32),
+    )
 
 
 @pytest.mark.parametrize("mode", [MODES["eager"], MODES["function"]])
@@ -130,6 +137,7 @@ def test_sizes_are_held_to_their_relations():
         ),
         (lambda: convert(jnp.sin, polymorphic_shapes="b, 3")(normal(2, 4)), r"'b, 3'.*\(2, 4\)"),
         (lambda: convert(jnp.sin)("text"), "not this str"),
+        (lambda: convert(by_platform, native_serialization_platforms=["tpu"])(1.0), "a branch"),
         (lambda: jax.jit(convert(jnp.sin))(1.0), "call_tf"),
         (lambda: convert(lambda x: x if x > 0 else -x)(1.0), "test_convert.py"),
     ],

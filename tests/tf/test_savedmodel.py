@@ -56,7 +56,9 @@ def test_weights_are_fine_tuned_with_jaxs_gradient(wrap, tmp_path):
     assert_same(restored(X), model([2 * W, *weights[1:]], X))
 
 
-@pytest.mark.parametrize("table", [W, jnp.asarray(W)], ids=["numpy", "jax"])
+@pytest.mark.parametrize(
+    "table", [W, W.astype(float), jnp.asarray(W)], ids=["numpy", "float64", "jax"]
+)
 def test_signatures_share_one_copy_of_tied_weights(table, tmp_path):
     functions = {"embed": lambda ids: jnp.take(table, ids, 0), "logits": lambda x: x @ table.T}
     args = {"embed": np.array([2, 0], np.int32), "logits": X}
@@ -64,7 +66,19 @@ def test_signatures_share_one_copy_of_tied_weights(table, tmp_path):
     assert list(describe(tmp_path / "m").weights.values()) == [W.nbytes]
     loaded = outjax.load(tmp_path / "m")
     for name, function in functions.items():
-        assert_same(loaded.signatures[name](args[name]), function(args[name]))
+        assert_same(loaded.signatures[name](args[name]), jax.jit(function)(args[name]))
+
+
+def test_keys_scalars_and_what_a_rule_closes_over(tmp_path):
+    key, scale, table = jax.random.key(0), jnp.exp(0.5), jnp.asarray(W)
+    project = jax.custom_vjp(lambda x: x @ table)
+    project.defvjp(lambda x: (project(x), None), lambda _, dy: (2 * dy @ table,))
+
+    def f(x):
+        return (project(x) * scale * jax.random.uniform(key, [3])).sum()
+
+    outjax.export(f, X, tmp_path / "m", format="savedmodel")
+    assert_same(jax.grad(outjax.load(tmp_path / "m"))(X), jax.grad(f)(X))
 
 
 def test_load_gives_pytrees_weights_and_gradients(tmp_path):
@@ -112,7 +126,8 @@ def test_the_same_input_gives_the_same_bytes(tmp_path):
         return jax.lax.scan(lambda h, row: (jnp.tanh(h @ W + row),) * 2, x[0], x)
 
     def contents(name):
-        outjax.export(f, X, tmp_path / name, format="savedmodel", check=name == "a")
+        outjax.export(f, X, tmp_path / name, format="savedmodel", check=False)
+        assert_same(outjax.load(tmp_path / name)(X), f(X))
         return [p.read_bytes() for p in sorted((tmp_path / name).rglob("*")) if p.is_file()]
 
     assert contents("a") == contents("b")

@@ -15,9 +15,9 @@ FuncGraph: TypeAlias = Any
 
 def trace(function: Callable[..., Any], specs: Sequence[Any]) -> Any:
     """A concrete function, traced apart from any JAX trace that is under way."""
-    from jax.extend.core import take_current_trace
+    import jax
 
-    with take_current_trace():
+    with jax.core.eval_context():
         return tf.function(function, autograph=False).get_concrete_function(*specs)
 
 

@@ -1,16 +1,21 @@
 """`convert`: a JAX function as a TensorFlow function."""
 
-from collections.abc import Callable, Sequence
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import take_current_trace
+from jax.extend.core import subjaxprs
 
-from outjax.errors import UsageError
+from outjax.errors import Problem, UsageError
+from outjax.frontend import compat
 from outjax.frontend.importer import is_key
 from outjax.frontend.mistakes import explained
+from outjax.frontend.shapes import spread_specs
+from outjax.frontend.sources import source_of
 from outjax.interpreting.values import canonical
 from outjax.ir import Type
 from outjax.ir.types import is_complex
@@ -18,7 +23,7 @@ from outjax.tf import nests
 from outjax.tf.compat import Tensor, tf
 from outjax.tf.emit.writer import static_shape
 from outjax.tf.lowering import Lowered, check_sizes
-from outjax.tf.variables import reads_variables
+from outjax.tf.variables import read_variables
 
 
 def convert(
@@ -40,7 +45,8 @@ def convert(
         polymorphic_constraints: Relations between them, such as `"b >= 2"`.
         with_gradient: Give TensorFlow JAX's gradient. Otherwise asking for one is an error.
 
-    The other keywords are jax2tf's. They concern a serialised XLA module, and there is none here.
+    The other keywords are jax2tf's. They concern a serialised XLA module, and there is none here,
+    so they matter only where `native_serialization_platforms` would choose a branch.
     """
     if not callable(fun_jax):
         raise UsageError(f"convert needs a callable, not {type(fun_jax).__name__}.")
@@ -56,12 +62,12 @@ def convert(
         tensors, tree = jax.tree.flatten(arguments)
         types = [
             *_types(arguments[0], polymorphic_shapes, constraints),
-            *_types(arguments[1], None, ()),
+            *_types((arguments[1],), None, ()),
         ]
         key = tree, tuple(map(str, types)), jax.config.jax_enable_x64
         if (conversion := conversions.get(key)) is None:
-            with take_current_trace():
-                conversion = _Conversion(fun_jax, tree, types)
+            with jax.core.eval_context():
+                conversion = _Conversion(fun_jax, tree, types, native_serialization_platforms or ())
             if not conversion.reads_variables:
                 conversions[key] = conversion
         tensors = list(map(_with_static_shape, tensors, types))
@@ -95,23 +101,26 @@ def _as_tensor(leaf: Any) -> Tensor:
     raise UsageError(f"A converted function takes dense tensors of numbers, not this {kind}.")
 
 
-def _types(nest: Any, shapes: Any, constraints: Sequence[str]) -> list[Type]:
+def _types(nest: tuple, shapes: Any, constraints: Sequence[str]) -> list[Type]:
     tensors = jax.tree.leaves(nest)
     if any(x.shape.rank is None for x in tensors):
         raise UsageError("A converted function needs to know the rank of each argument.")
-    specs = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(tuple(x.shape), x.dtype.as_numpy_dtype), nest
-    )
+    if isinstance(shapes, str):
+        shapes = [shapes] * len(nest)
     try:
-        specs = jax.export.symbolic_args_specs(specs, shapes, constraints=constraints)
-    except (TypeError, ValueError, AssertionError) as error:
+        scope = jax.export.SymbolicScope(constraints)
+        resolved = [
+            jax.export.symbolic_shape(spec, scope=scope, like=tuple(x.shape))
+            for spec, x in zip(spread_specs(shapes, nest), tensors)
+        ]
+    except (IndexError, TypeError, ValueError) as error:
         given = ", ".join(str(x.shape) for x in tensors[:12])
         raise UsageError(
             f"polymorphic_shapes={shapes!r:.200} does not fit the arguments' shapes {given}."
             f"\n  {str(error).strip()[:400]}"
             '\n  Each size that is None in TensorFlow needs a name, as in ["b, ..."].'
         ) from None
-    return [Type.of(spec) for spec in jax.tree.leaves(specs)]
+    return [Type(shape, np.dtype(x.dtype.as_numpy_dtype)) for shape, x in zip(resolved, tensors)]
 
 
 def _with_static_shape(tensor: Tensor, type: Type) -> Tensor:
@@ -119,10 +128,39 @@ def _with_static_shape(tensor: Tensor, type: Type) -> Tensor:
     return tensor if tensor.shape.is_subtype_of(shape) else tf.ensure_shape(tensor, shape)
 
 
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    jaxpr = compat.open_jaxpr(jaxpr)[0]
+    yield from jaxpr.eqns
+    for inner in subjaxprs(jaxpr):
+        yield from _equations(inner)
+
+
+def _refuse_platform_branches(jaxpr: Any) -> None:
+    """JAX's own uses of `platform_dependent` agree across platforms, but a user's need not."""
+    library = os.path.dirname(jax.__file__) + os.sep
+    for eqn in _equations(jaxpr):
+        if eqn.primitive.name != "platform_index":
+            continue
+        calls = itertools.pairwise(code for code, _ in compat.frames(eqn))
+        caller = next(
+            (outer for code, outer in calls if code.co_name == "platform_dependent"), None
+        )
+        if caller and not caller.co_filename.startswith(library):
+            cause = "native_serialization_platforms would choose a branch of platform_dependent."
+            remedy = "Plain ops always take the CPU's: call the branch that you want."
+            raise UsageError(str(Problem(cause, source_of(eqn), remedy)))
+
+
 class _Conversion:
     """The function on arguments of one type. Inside, a complex array has a last axis of two."""
 
-    def __init__(self, function: Callable[..., Any], tree: Any, types: Sequence[Type]) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        tree: Any,
+        types: Sequence[Type],
+        platforms: Sequence[str],
+    ) -> None:
         def flat(*arrays: Any) -> list[Any]:
             leaves = [
                 jax.lax.complex(x[..., 0], x[..., 1]) if is_complex(type.dtype) else x
@@ -142,7 +180,9 @@ class _Conversion:
         ]
         with explained():
             jaxpr = jax.make_jaxpr(flat)(*(type.abstract() for type in real_types))
-        self.reads_variables = reads_variables(jaxpr)
+        if set(platforms) - {"cpu"}:
+            _refuse_platform_branches(jaxpr)
+        self.reads_variables = any(eqn.primitive is read_variables for eqn in _equations(jaxpr))
         self._lowered = Lowered(jaxpr)
 
     def __call__(self, tensors: Sequence[Tensor], with_gradient: bool) -> Any:

@@ -1,5 +1,6 @@
 """A jaxpr as a TensorFlow function whose gradient is JAX's."""
 
+import contextlib
 import functools
 import operator
 import re
@@ -8,7 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import jaxpr_as_fun, take_current_trace
+from jax.extend.core import jaxpr_as_fun
 
 from outjax.errors import OutjaxError, Problem, TraceError, UsageError
 from outjax.frontend import import_jaxpr
@@ -52,7 +53,7 @@ class Lowered:
             return list(backward(list(arrays[count:])))
 
         avals = [*self._jaxpr.in_avals, *(self._jaxpr.out_avals[i] for i in self._float_outputs)]
-        with take_current_trace():
+        with jax.core.eval_context():
             try:
                 jaxpr = jax.make_jaxpr(pull_back)(
                     *(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)
@@ -103,7 +104,8 @@ class Lowered:
         def of_floats(*floats: Tensor) -> tuple[list[Tensor], Callable[..., Any]]:
             outputs[:] = self._values(_replaced(inputs, self._float_inputs, floats))
             results = [outputs[index] for index in self._float_outputs]
-            return results, lambda *cotangents: rule(inputs, cotangents)
+            # Saving traces the rule under AutoGraph, which would rewrite the user's JAX code.
+            return results, tf.autograph.experimental.do_not_convert(lambda *dys: rule(inputs, dys))
 
         floats = of_floats(*(inputs[index] for index in self._float_inputs))
         return _replaced(outputs, self._float_outputs, floats)
@@ -160,4 +162,5 @@ def check_sizes(
                 require(holds, f"{size} on axis {axis} of input {index}")
     for constraint in constraints:
         left, comparison, right = (part.strip() for part in re.split("(>=|<=|==)", constraint))
-        require(_COMPARISONS[comparison](value(left), value(right)), constraint)
+        with contextlib.suppress(KeyError):  # it speaks of another function's sizes
+            require(_COMPARISONS[comparison](value(left), value(right)), constraint)

@@ -1,7 +1,6 @@
 """Reading TensorFlow variables from JAX, at each call rather than when `jit` traces."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -9,7 +8,6 @@ from jax import Array
 from jax.extend import core
 from jax.interpreters import mlir
 
-from outjax.frontend import compat as jax_compat
 from outjax.frontend.importer import Importer, rule
 from outjax.interpreting.values import canonical, to_jax
 from outjax.ir import Node
@@ -78,10 +76,3 @@ mlir.register_lowering(
 def _(b: Importer, *, reading: Reading) -> list[Node]:
     """An export takes the values of the moment."""
     return [b.constant(value) for value in reading.values()]
-
-
-def reads_variables(jaxpr: Any) -> bool:
-    jaxpr = jax_compat.open_jaxpr(jaxpr)[0]
-    return any(eqn.primitive is read_variables for eqn in jaxpr.eqns) or any(
-        map(reads_variables, core.subjaxprs(jaxpr))
-    )

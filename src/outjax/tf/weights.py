@@ -11,7 +11,7 @@ from jax.extend import source_info_util
 from outjax.frontend import compat
 from outjax.frontend.importer import is_key
 from outjax.interpreting.values import is_float
-from outjax.ir import Type
+from outjax.ir import Data, Type
 from outjax.tf import variables
 from outjax.tf.compat import tf
 
@@ -23,23 +23,21 @@ class Weights:
     """The variables of one SavedModel, shared by its functions."""
 
     def __init__(self) -> None:
-        self._variables: dict[Any, Any] = {}
+        self.variables: list[Any] = []
+        self._by_key: dict[Any, Any] = {}
         self._sources: list[Any] = []  # kept, so that no address is used twice
-
-    @property
-    def variables(self) -> list[Any]:
-        return list(self._variables.values())
+        self._by_value: dict[Data, Any] = {}
 
     def lift(self, jaxpr: Any) -> tuple[Any, list[Any]]:
         """A jaxpr that takes its weights as leading arguments, and their variables."""
         used: dict[Any, Any] = {}
+        earlier = dict(self._by_value)
 
         def note(key: Any, array: np.ndarray) -> np.ndarray:
-            if key not in self._variables:
+            if key not in self._by_key:
                 self._sources.append(array)
-                name, trains = f"weight_{len(self._variables)}", _is_trainable(array)
-                self._variables[key] = tf.Variable(array, trainable=trains, name=name)
-            used[key] = self._variables[key]
+                self._by_key[key] = self._variable(array, earlier)
+            used[key] = self._by_key[key]
             return array
 
         inputs = [Type.of(aval).abstract() for aval in jaxpr.in_avals]
@@ -51,6 +49,17 @@ class Weights:
 
         types = [jax.ShapeDtypeStruct(v.shape, v.dtype.as_numpy_dtype) for v in used.values()]
         return jax.make_jaxpr(lifted)(*types, *inputs), list(used.values())
+
+    def _variable(self, array: np.ndarray, earlier: dict[Data, Any]) -> Any:
+        """JAX narrows a float64 array anew for each function, so such copies are found by value."""
+        may_be_copy = array.flags.writeable and bool((array != array.flat[0]).any())
+        if may_be_copy and Data(array) in earlier:
+            return earlier.pop(Data(array))
+        name = f"weight_{len(self.variables)}"
+        self.variables.append(tf.Variable(array, trainable=_is_trainable(array), name=name))
+        if may_be_copy:
+            self._by_value[Data(array)] = self.variables[-1]
+        return self.variables[-1]
 
 
 def _is_trainable(array: np.ndarray) -> bool:
