@@ -142,6 +142,15 @@ def test_convert_keeps_names_pytrees_and_free_sizes(run):
     assert ports(run("convert", "m.tflite", "fixed.onnx", "f32[4,3]"))["batch_a"][1] == 4
 
 
+def test_a_size_given_for_one_input_holds_for_the_others(run):
+    run("export", "jax.numpy:add", "f32[n]", "f32[n]", "--constraint", "n>=500", "-o", "m.onnx")
+    np.save("x.npy", normal(600))
+    timed = run("bench", "m.onnx", "x.npy", "--seconds", "0")
+    assert [port["shape"] for port in timed["inputs"]] == [[600], [600]]
+    assert {*ports(run("convert", "m.onnx", "a.onnx", "x.npy")).values()} == {("float32", "n")}
+    assert {*ports(run("convert", "m.onnx", "b.onnx", "f32[700]")).values()} == {("float32", 700)}
+
+
 def test_convert_a_file_with_several_functions(run):
     x = normal(2)
     outjax.export({"up": jnp.exp, "down": jnp.negative}, {"up": x, "down": x}, "m.tflite")
@@ -181,6 +190,7 @@ def test_a_file_from_another_exporter(run):
         ("export net:predict scale=1 -o m.onnx", 2, "give x too"),
         ("export net:predict f64[1,64] -o m.onnx", 2, "--x64"),
         ("export net:predict f32[b,64] --size n=2 -o m.onnx", 2, "free sizes are: b"),
+        ("export net:predict f32[1,64] -1e-3 2 -o m.onnx", 2, "3 inputs were given"),
         ("export net:predict f32[b+,64] -o m.onnx", 2, "Cannot read the sizes"),
         ("export net:predict f32[b,64] --constraint b -o m.onnx", 2, "Cannot read constraints"),
         ("export net:predict f32[1,3] -o m.onnx", 1, "net.py:12"),

@@ -20,7 +20,7 @@ def run(arguments: argparse.Namespace, console: Console) -> None:
     model = describe(path)
     name = choose_function(model.signatures, arguments.function)
     inputs = inputs_for(model, name, parse_inputs(arguments.inputs))
-    constraints = () if arguments.inputs else model.signatures[name].constraints
+    constraints = model.signatures[name].constraints
     examples = make_examples(inputs, dict(arguments.size), constraints, least=1)
     arrays = {str(entry.name): x for entry, x in zip(inputs, examples)}
     runtime = _RUNTIMES[model.format]

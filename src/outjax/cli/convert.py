@@ -7,9 +7,9 @@ from typing import Any
 import jax
 
 from outjax.cli.console import Console
-from outjax.cli.examples import make_examples, shape_spec
+from outjax.cli.examples import make_examples
 from outjax.cli.models import choose_function, inputs_for, model_in
-from outjax.cli.specs import Input, parse_inputs
+from outjax.cli.specs import Input, parse_inputs, shape_spec
 from outjax.cli.writing import calibration_samples, export_options, show_report
 from outjax.formats import choose_format
 from outjax.interpreting.arguments import build_outputs
@@ -33,8 +33,7 @@ def run(arguments: argparse.Namespace, console: Console) -> None:
     loaded = load(path)
     signatures = [model.signatures[name] for name in names]
     stored = [rule for signature in signatures for rule in signature.constraints]
-    # The file's constraints speak of its own sizes, which given inputs replace.
-    constraints = list(dict.fromkeys([*([] if given else stored), *(arguments.constraint or ())]))
+    constraints = list(dict.fromkeys([*stored, *(arguments.constraint or ())]))
     inputs = {name: inputs_for(model, name, given) for name in names}
     flat = [entry for entries in inputs.values() for entry in entries]
     made = iter(make_examples(flat, dict(arguments.size), constraints, least=2))

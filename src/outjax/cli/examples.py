@@ -1,6 +1,7 @@
 """From typed inputs to example arguments of fixed sizes."""
 
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,19 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from outjax.cli.specs import KEY, Input
+from outjax.cli.specs import KEY, Input, shape_spec
 from outjax.errors import UsageError
 from outjax.frontend.boundary import invented_example
 from outjax.frontend.shapes import other_sizes, resolve_shapes
 from outjax.ir import Type, sizes
 
 _LARGEST_EXAMPLE = 2**31
-
-
-def shape_spec(entry: Input) -> str | None:
-    """The input's entry in `shapes=`."""
-    is_fixed = all(isinstance(size, int) for size in entry.shape)
-    return None if is_fixed else ", ".join(map(str, entry.shape))
 
 
 def make_examples(
@@ -35,6 +30,8 @@ def make_examples(
         raise UsageError(f"--size names {unknown[0]!r}, which no input has. {known}")
     real = [(shape, x.example) for shape, x in zip(shapes, inputs) if x.example is not None]
     measured = sizes.bind([shape for shape, _ in real], lambda n, axis: real[n][1].shape[axis])
+    if clash := [name for name in chosen if measured.get(name, chosen[name]) != chosen[name]]:
+        raise UsageError(f"--size cannot set {clash[0]}: an example makes it {measured[clash[0]]}.")
     fixed = {**chosen, **measured}
     variables = _completed(fixed, [name for name in names if name not in fixed], constraints, least)
     examples = [
@@ -60,14 +57,15 @@ def _symbolic(entry: Input, scope: Any) -> tuple:
 def _completed(
     fixed: dict[str, int], free: list[str], constraints: Sequence[str], least: int
 ) -> dict[str, int]:
-    start = dict.fromkeys(free, least)
-    rules = [*constraints, *(f"{name} == {value}" for name, value in fixed.items())]
+    start = dict.fromkeys(free, least) | fixed
     if not free or not constraints:
-        return start | fixed
-    # Rejects rules that cannot be read, before they are searched.
-    resolve_shapes([], [], [], constraints)
-    candidates = other_sizes(start | fixed, rules)
-    return next(itertools.chain(candidates, [start | fixed]))
+        return start
+    resolve_shapes([], [], [], constraints)  # rejects rules that cannot be read
+    rules = [*constraints, *(f"{name} == {value}" for name, value in fixed.items())]
+    # The search stays near where it starts, so it also starts from each bound in the rules.
+    bounds = sorted({int(n) for n in re.findall(r"\b\d+", " ".join(constraints))} - {0})
+    searches = (other_sizes(dict.fromkeys(free, n) | fixed, rules) for n in (least, *bounds))
+    return next(itertools.chain.from_iterable(searches), start)
 
 
 def _invented(entry: Input, shape: tuple[int, ...], seed: int) -> Any:

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 
 from outjax.cli.console import Console
-from outjax.cli.examples import make_examples, shape_spec
+from outjax.cli.examples import make_examples
 from outjax.cli.functions import find_function
-from outjax.cli.specs import KEY, Input, parse_inputs
+from outjax.cli.specs import KEY, Input, parse_inputs, shape_spec
 from outjax.cli.writing import calibration_samples, export_options, show_report
 from outjax.errors import UsageError
 from outjax.formats import choose_format

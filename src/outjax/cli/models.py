@@ -1,9 +1,10 @@
 """Model files that commands are given."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
-from outjax.cli.specs import KEY, Input, unnamed_size
+from outjax.cli.specs import KEY, Input, shape_spec, unnamed_size
 from outjax.errors import UsageError
 from outjax.interpreting.files import ANY_SHAPE, Description
 from outjax.signature import MAIN, Port, Signature
@@ -25,7 +26,10 @@ def choose_function(signatures: Mapping[str, Signature], name: str | None) -> st
 
 
 def inputs_for(model: Description, function: str, given: list[Input]) -> list[Input]:
-    """One input for each port: the one given, by name or in order, else the port's own type."""
+    """One input for each port: the one given, by name or in order, else the port's own type.
+
+    A spec replaces its port's free sizes, and a plain example keeps them.
+    """
     ports = model.signatures[function].inputs
     listing = f"The file's inputs are: {', '.join(map(str, ports)) or 'none'}."
     named = {entry.name: entry for entry in given if entry.name}
@@ -34,11 +38,26 @@ def inputs_for(model: Description, function: str, given: list[Input]) -> list[In
     if len(given) > len(ports):
         raise UsageError(f"{len(given)} inputs are too many. {listing}")
     unnamed = iter([entry for entry in given if not entry.name])
-    chosen = [named.get(port.name) or next(unnamed, None) for port in ports]
-    return [
-        _fitted(entry, port) if entry else _own_type(port, n, model.exported_by_outjax)
-        for n, (entry, port) in enumerate(zip(chosen, ports))
-    ]
+    inputs, replaced, unspecified = [], {}, []
+    for n, port in enumerate(ports):
+        entry = named.get(port.name) or next(unnamed, None)
+        own = _own_type(port, n, model.exported_by_outjax)
+        if entry is None and port.shape == ANY_SHAPE:
+            raise UsageError(
+                f"The file does not say what shape {port.name} has.\n"
+                f"  Give it one, such as '{port.name}={port.dtype}[b,8]'."
+            )
+        inputs.append(_fitted(entry, port) if entry else own)
+        if entry and port.shape != ANY_SHAPE and (entry.example is None or shape_spec(entry)):
+            replaced |= dict(zip(own.shape, inputs[n].shape))
+        elif port.shape != ANY_SHAPE:
+            inputs[n] = replace(inputs[n], shape=own.shape)
+            unspecified.append(n)
+    # A size that one input fixes or renames changes in the others too.
+    for n in unspecified:
+        shape = tuple(replaced.get(size, size) for size in inputs[n].shape)
+        inputs[n] = replace(inputs[n], shape=shape)
+    return inputs
 
 
 def _fitted(entry: Input, port: Port) -> Input:
@@ -62,11 +81,6 @@ def _fitted(entry: Input, port: Port) -> Input:
 
 
 def _own_type(port: Port, position: int, is_ours: bool) -> Input:
-    if port.shape == ANY_SHAPE:
-        raise UsageError(
-            f"The file does not say what shape {port.name} has.\n"
-            f"  Give it one, such as '{port.name}={port.dtype}[b,8]'."
-        )
     # Another exporter's name for a size may be any text.
     shape = tuple(
         size

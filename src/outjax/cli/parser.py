@@ -3,6 +3,7 @@
 import argparse
 import importlib.metadata
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -41,6 +42,8 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
         super().__init__(formatter_class=formatter, allow_abbrev=False, **options)
+        # An input such as -1e-3 is not an option.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}\n  See `{self.prog} --help`.")
@@ -61,6 +64,8 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
         add_arguments(command)
         command.add_argument("--json", action="store_true", help="print the result as JSON")
         command.add_argument("--traceback", action="store_true", help="show an error's traceback")
+    if words[:1] == ["help"]:
+        words = [*words[1:], "--help"]
     # Only a command's own parser can take inputs on both sides of an option.
     if name := next((word for word in words[:2] if word in _COMMANDS), ""):
         words = list(words)

@@ -52,6 +52,12 @@ class Input:
     archive: Path | None = None  # the .npz that it came from, among others
 
 
+def shape_spec(entry: Input) -> str | None:
+    """The input's entry in `shapes=`."""
+    is_fixed = all(isinstance(size, int) for size in entry.shape)
+    return None if is_fixed else ", ".join(map(str, entry.shape))
+
+
 def parse_inputs(words: Sequence[str]) -> list[Input]:
     inputs: list[Input] = []
     for text in _regroup(words):

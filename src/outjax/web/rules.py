@@ -39,7 +39,7 @@ def _withhold(when: Condition, *withheld: Op) -> None:
 
 
 def _by_definition(when: Condition, *withheld: Op) -> None:
-    """Like `_withhold`, for ops that would otherwise be widened to a dtype that only the CPU has."""
+    """Like `_withhold`, for ops that would else be widened to a dtype that only the CPU has."""
     _withhold(when, *withheld)
     for op in withheld:
         assert op.definition

@@ -54,6 +54,10 @@ async function openSession(backend, onProgress) {
     executionProviders: [{ name: backend, forceCpuNodeNames: MODEL.cpuNodes }],
     logSeverityLevel: 3,
   };
+  if (backend === "webgpu" && MODEL.cpuNodes.length) {
+    // A fused node has a new name, and so would leave its neighbours for the GPU.
+    options.extra = { optimization: { disable_specified_optimizers: "MatMulAddFusion" } };
+  }
   const session = await inTurn(() => ort.InferenceSession.create(file, options));
 
   async function run(tensors) {

@@ -70,6 +70,7 @@ async function loadAndCheck() {
     await previous?.release();
     model = await load({ backend: $("backend").value, onProgress: showProgress });
     const { results, elapsed } = await runAndShow(example.inputs);
+    $("timing").append(", with warm-up");
     showVerdict(results);
     // The first run also compiles kernels, so a second gives the time worth showing.
     needsRun = elapsed < WORTH_REPEATING_MS || current.some((x, i) => x !== example.inputs[i]);
