@@ -25,6 +25,7 @@ from outjax.interpreting.values import (
     is_known,
     to_jax,
 )
+from outjax.ir.sizes import is_static
 from outjax.signature import MAIN, Signature
 
 # Maps the weights, by name, and an array for each input port to one for each output port.
@@ -52,7 +53,7 @@ class _Compiled:
 
     def __init__(self, entry: Entry) -> None:
         self._entry = entry
-        self._needs_values = False
+        self._needing_values: set[Any] = set()  # the input shapes for which `jit` failed
         self._jitted = jax.jit(self._trace, static_argnums=2)
 
     def _run(self, run: Interpreter, weights: Any, inputs: Sequence[Value]) -> list[jax.Array]:
@@ -76,11 +77,14 @@ class _Compiled:
 
     def __call__(self, weights: Any, inputs: Sequence[Value], stored_vjp: bool) -> list[jax.Array]:
         narrows = all(fits(x, canonical(x.dtype)) for x in inputs if is_known(x))
-        if narrows and not self._needs_values:
+        shapes = tuple(x.shape for x in inputs)
+        if narrows and shapes not in self._needing_values:
             try:
                 return self._jitted(weights, inputs, stored_vjp)
             except NeedsValue:
-                self._needs_values = True
+                if not all(map(is_static, shapes)):
+                    raise
+                self._needing_values.add(shapes)
         concrete = [x if isinstance(x, jax.core.Tracer) else np.asarray(x) for x in inputs]
         with jax.ensure_compile_time_eval():
             return self._run(self._entry.run, weights, concrete)

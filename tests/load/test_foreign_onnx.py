@@ -238,6 +238,17 @@ def test_the_scales_of_a_resize_are_not_weights(tmp_path, mode, transformation):
     assert_same(exported.call(x), run_onnx(path, x))
 
 
+def test_an_operator_that_the_standard_defines_keeps_free_sizes(tmp_path):
+    text = """
+    g (float[b, 4, t, 8] q, float[b, 2, t, 8] k) => (float[b, 4, t, 8] y) {
+        y = Attention <is_causal = 1> (q, k, k)
+    }"""
+    args, other = ((normal(b, 4, t, 8), normal(b, 2, t, 8, seed=1)) for b, t in ((2, 3), (1, 5)))
+    loaded = assert_loads(write(tmp_path, text, 23), *args)
+    shapes = ("b, 4, t, 8", "b, 2, t, 8")
+    assert_exports(loaded, args, tmp_path / "again.onnx", shapes=shapes, other_args=[other])
+
+
 def test_older_opsets_keep_their_meanings(tmp_path):
     text = """
     g (float[2, 3, 4] x) => (float[?, ?, ?, ?] y, float[?, ?, ?] z) {

@@ -88,6 +88,22 @@ def test_free_sizes_survive_another_export(path, again):
         loaded(normal(5, 4))
 
 
+def test_updates_at_traced_positions_and_padding_that_follows_a_free_size(path):
+    kernel = normal(5, 2, 2)
+
+    def fn(x, at):
+        x = jax.lax.dynamic_update_slice(x, jnp.ones((x.shape[0], 2, 2)), (0, at, 0))
+        return jax.lax.conv_general_dilated(
+            x, kernel, [3], "SAME", None, None, ("NWC", "WIO", "NWC")
+        )
+
+    args, other = (normal(2, 6, 2), np.int32(3)), (normal(3, 10, 2), np.int32(1))
+    sizes = {"shapes": ("b, t, 2", None), "constraints": ["t >= 2"]}
+    loaded = round_trip(fn, args, path, **sizes)
+    assert_same(jax.jit(loaded)(*other), fn(*other))
+    assert_same(round_trip(loaded, args, path, **sizes)(*other), fn(*other))
+
+
 def test_constraints_hold_for_the_loaded_function(path):
     loaded = round_trip(lambda x: x[:3], normal(4), path, shapes="n", constraints=["n >= 3"])
     with pytest.raises(UsageError, match="n >= 3"):

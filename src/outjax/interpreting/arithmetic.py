@@ -94,8 +94,12 @@ def divide(x: Value, y: Value) -> Value:
     if is_float(x.dtype) or x.dtype.kind == "c":
         return x / y
     if has_symbols(x, y):
-        _require_natural(x, y)
-        return compute("floor_divide", x, y)
+        if not all(surely_le(1, size) for size in y.flat):
+            raise Undecided
+        above, below = (
+            compute("maximum", part, np.array(0)) for part in (x, compute("negative", x))
+        )
+        return compute("subtract", *(compute("floor_divide", part, y) for part in (above, below)))
     if is_known(x):
         return (x - np.fmod(x, y)) // y
     return lax.div(*jnp.broadcast_arrays(*_promoted(x, y)))
@@ -104,18 +108,14 @@ def divide(x: Value, y: Value) -> Value:
 def remainder(x: Value, y: Value) -> Value:
     """With the sign of `x`."""
     if has_symbols(x, y):
-        _require_natural(x, y)
+        if not all(surely_le(0, size) for size in (*x.flat, *y.flat)):
+            raise Undecided
         return compute("mod", x, y)
     return np.fmod(x, y) if is_known(x) else lax.rem(*jnp.broadcast_arrays(*_promoted(x, y)))
 
 
 def _promoted(*operands: Value) -> list[Value]:
     return [x.astype(jnp.result_type(*operands)) for x in operands]
-
-
-def _require_natural(*operands: np.ndarray) -> None:
-    if not all(surely_le(0, size) for x in operands for size in x.flat):
-        raise Undecided
 
 
 def _power(x: Value, exponent: Value) -> Value:

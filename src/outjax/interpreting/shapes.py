@@ -25,7 +25,7 @@ from outjax.interpreting.values import (
 from outjax.ir.sizes import Dim, is_static
 
 # No axis is this long, so a bound beyond it means "to the end".
-_ENDLESS = 2**31 - 1
+ENDLESS = 2**31 - 1
 
 
 def _fixed(x: Value, sizes: Sequence[Dim]) -> None:
@@ -83,7 +83,7 @@ RANGE = Rule(_range, static=(0, 1, 2))
 
 
 def _clamped(bound: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
-    if isinstance(bound, int) and abs(bound) >= _ENDLESS:
+    if isinstance(bound, int) and abs(bound) >= ENDLESS:
         return high if bound > 0 else low
     return jax.core.min_dim(jax.core.max_dim(bound + size if bound < 0 else bound, low), high)
 
@@ -103,7 +103,7 @@ def slice_axis(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: i
         x, first, last, step = lax.rev(x, [axis]), size - 1 - first, size - 1 - last, -step
     if (first, last, step) == (0, size, 1):
         return x
-    return lax.slice_in_dim(x, first, jax.core.max_dim(first, last), min(step, _ENDLESS), axis)
+    return lax.slice_in_dim(x, first, jax.core.max_dim(first, last), min(step, ENDLESS), axis)
 
 
 def moving_slice(x: Value, axis: int, start: Value, length: Dim | None, step: int = 1) -> Array:

@@ -16,7 +16,7 @@ from outjax.interpreting.files import LoadError, check_nesting, refuse_operators
 from outjax.interpreting.graphs import ALL_OPERANDS, CALL, Closure, Context, Graph, Key, Rule, Step
 from outjax.interpreting.values import Value, dtype_of
 from outjax.loaded import Entry, LoadedFunction, is_trainable
-from outjax.onnx.loader.idioms import with_fixed_shapes
+from outjax.onnx.loader.idioms import with_idioms_merged
 from outjax.onnx.loader.reading import (
     operator_name,
     read_model,
@@ -114,7 +114,7 @@ class _Compiler:
         steps = _with_aliases(steps, aliases)
         results = tuple(aliases.get(key, key) or None for key in outputs)
         graph = Graph(tuple(inputs), results, tuple(steps), constants)
-        return with_fixed_shapes(graph).computing(results)
+        return with_idioms_merged(graph).computing(results)
 
     def _value(self, attribute: AttributeProto, place: _Place) -> Any:
         match attribute.type:
