@@ -108,3 +108,7 @@ def test_integer_products_use_floats_only_where_exact(exported, depth, in_floats
     x = np.resize(np.array([127, -128, 125], np.int8), (3, depth))
     operators = exported(lambda x: jnp.matmul(x, x.T, preferred_element_type=jnp.int32), x)
     assert ("BATCH_MATMUL" in operators) == in_floats
+
+
+def test_a_bfloat16_result_of_other_inputs(path):
+    assert outjax.export(lambda x: x.astype(jnp.bfloat16), normal(3), path).operators == {"CAST": 1}

@@ -143,3 +143,21 @@ def test_the_report_names_what_xnnpack_leaves(path):
     listed = {name: int(count) for count, name in re.findall(r"(\d+) ([A-Z_0-9]{3,})", note)}
     assert listed == left_by_xnnpack(path)
     assert re.search(r"CUMSUM \(test_structure\.py:\d+\)", note)
+
+
+@pytest.mark.parametrize(("dtype", "stored_bytes"), [(jnp.float16, 2), (jnp.bfloat16, 4)])
+def test_half_precision_weights_are_packed_by_xnnpack(exported, path, dtype, stored_bytes):
+    weights = jnp.asarray(normal(512, 1024) / 32, dtype)
+    exported(lambda x: x @ weights.astype(x.dtype), normal(2, 512))
+    assert not left_by_xnnpack(path)
+    assert path.stat().st_size == pytest.approx(stored_bytes * weights.size, rel=0.01)
+
+
+def test_a_resnet_stem_stays_within_xnnpack(exported, path):
+    def stem(x):
+        y = lax.conv(x, jnp.ones((8, 3, 7, 7)), (2, 2), "SAME")
+        padding = (0, 0), (0, 0), (1, 1), (1, 1)
+        return lax.reduce_window(y, -np.inf, lax.max, (1, 1, 3, 3), (1, 1, 2, 2), padding)
+
+    exported(stem, normal(1, 3, 16, 16))
+    assert not left_by_xnnpack(path)

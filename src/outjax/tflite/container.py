@@ -6,15 +6,16 @@ lies past the tables, and a buffer can point at bytes that the builder never hol
 
 import functools
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from outjax.ir import Data, Shape, sizes
+from outjax.ir.types import U8
 from outjax.progress import progress
 from outjax.signature import METADATA_KEY
 from outjax.storage import byte_chunks
@@ -55,13 +56,28 @@ def _camel_case(name: str) -> str:
     return first + "".join(word.capitalize() for word in others)
 
 
-def _place(arrays: Sequence[np.ndarray]) -> list[int]:
-    """Where each array starts after the tables, with room for a length before it."""
+class _Buffer(NamedTuple):
+    data: Data
+    dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.array.size * self.dtype.itemsize
+
+    def chunks(self) -> Iterator[Any]:
+        array = self.data.array
+        for chunk in byte_chunks(array):
+            is_ready = array.dtype == self.dtype
+            yield chunk if is_ready else np.frombuffer(chunk, array.dtype).astype(self.dtype)
+
+
+def _place(buffers: Sequence[_Buffer]) -> list[int]:
+    """Where each buffer starts after the tables, with room for a length before it."""
     starts, end = [], 0
-    for array in arrays:
-        alignment = ALIGNMENT if array.nbytes > ALIGNMENT else _SMALL_ALIGNMENT
+    for buffer in buffers:
+        alignment = ALIGNMENT if buffer.nbytes > ALIGNMENT else _SMALL_ALIGNMENT
         starts.append(-(-(end + _LENGTH.size) // alignment) * alignment)
-        end = starts[-1] + array.nbytes
+        end = starts[-1] + buffer.nbytes
     return starts
 
 
@@ -71,16 +87,16 @@ class _Tables:
     def __init__(self, subgraphs: Sequence[Subgraph]) -> None:
         self.builder = flatbuffers.Builder()
         self.subgraphs = {subgraph: index for index, subgraph in enumerate(subgraphs)}
-        self.buffers: dict[Data, int] = {}
+        self.buffers: dict[_Buffer, int] = {}
         self.codes: dict[tuple[str, int], int] = {}
         self.tensors: dict[Subgraph, dict[Tensor, int]] = {}
         self._shared: dict[tuple, int] = {}
 
-    def buffer_index(self, data: Data | None) -> int:
+    def buffer_index(self, data: Data | None, dtype: np.dtype) -> int:
         """Buffer 0 is the empty one."""
         if data is None or not data.array.size:
             return 0
-        return self.buffers.setdefault(data, len(self.buffers) + 1)
+        return self.buffers.setdefault(_Buffer(data, dtype), len(self.buffers) + 1)
 
     def integers(self, values: Sequence[int]) -> int:
         key = tuple(values)
@@ -115,7 +131,7 @@ class _Tables:
         return self.table(
             "Tensor",
             Shape=self.integers(shape),
-            Buffer=self.buffer_index(tensor.data),
+            Buffer=self.buffer_index(tensor.data, tensor.dtype),
             Name=self.builder.CreateString(name),
             ShapeSignature=signature,
             Type=_tensor_type(tensor.dtype),
@@ -184,12 +200,12 @@ class _Tables:
         )
 
 
-def _build(entries: Sequence[Subgraph], metadata: str) -> tuple[bytearray, list[tuple[int, Any]]]:
-    """The tables' bytes, and each array with its start after them."""
+def _build(entries: Sequence[Subgraph], metadata: str) -> tuple[bytearray, dict[int, _Buffer]]:
+    """The tables' bytes, and the buffers by their start after them."""
     tables = _Tables(all_subgraphs(entries))
     builder = tables.builder
     builder.minalign = ALIGNMENT  # of the tables' length
-    metadata_index = tables.buffer_index(Data(np.frombuffer(metadata.encode(), np.uint8)))
+    metadata_index = tables.buffer_index(Data(np.frombuffer(metadata.encode(), U8)), U8)
     fields = {
         "Subgraphs": tables.vector([tables.subgraph(subgraph) for subgraph in tables.subgraphs]),
         "SignatureDefs": tables.vector([tables.signature(entry) for entry in entries]),
@@ -198,41 +214,41 @@ def _build(entries: Sequence[Subgraph], metadata: str) -> tuple[bytearray, list[
         "Metadata": tables.vector([schema.MetadataT(METADATA_KEY, metadata_index).Pack(builder)]),
     }
 
-    # Small ones first: LiteRT reads metadata and some shape operands only from within the limit.
-    indices = sorted(tables.buffers.items(), key=lambda entry: entry[0].array.nbytes)
-    arrays = [data.array for data, _ in indices]
-    starts = _place(arrays)
-    longest_tables = builder.Offset() + ALIGNMENT * (len(arrays) + 4)
-    fits = longest_tables + starts[-1] + arrays[-1].nbytes + _READ_AHEAD <= LARGEST_FLATBUFFER
-    buffers = {0: tables.table("Buffer")}
+    # Metadata and small buffers stay within the flatbuffer's reach, so they come first.
+    indices = tables.buffers
+    buffers = sorted(indices, key=lambda buffer: (indices[buffer] != metadata_index, buffer.nbytes))
+    starts = _place(buffers)
+    longest_tables = builder.Offset() + ALIGNMENT * (len(buffers) + 4)
+    fits = longest_tables + starts[-1] + buffers[-1].nbytes + _READ_AHEAD <= LARGEST_FLATBUFFER
+    positions = {0: tables.table("Buffer")}
     offset_fields = []
-    for (_, index), array, start in zip(indices, arrays, starts):
-        if fits or index == metadata_index or array.nbytes <= ALIGNMENT:
-            buffers[index] = tables.table("Buffer", Data=_LENGTH.size - start)
+    for buffer, start in zip(buffers, starts):
+        if fits or indices[buffer] == metadata_index or buffer.nbytes <= ALIGNMENT:
+            positions[indices[buffer]] = tables.table("Buffer", Data=_LENGTH.size - start)
         else:
             schema.BufferStart(builder)
-            schema.BufferAddSize(builder, array.nbytes)
+            schema.BufferAddSize(builder, buffer.nbytes)
             schema.BufferAddOffset(builder, start)
             offset_fields.append((builder.Offset(), start))
-            buffers[index] = builder.EndObject()
-    fields["Buffers"] = tables.vector([buffers[index] for index in range(len(buffers))])
+            positions[indices[buffer]] = builder.EndObject()
+    fields["Buffers"] = tables.vector([positions[index] for index in sorted(positions)])
     builder.Finish(tables.table("Model", Version=_SCHEMA_VERSION, **fields), b"TFL3")
 
     head = bytearray(builder.Output())
     for position, start in offset_fields:  # offsets count from the file's start, known only now
         struct.pack_into("<Q", head, len(head) - position, len(head) + start)
-    return head, list(zip(starts, arrays))
+    return head, dict(zip(starts, buffers))
 
 
 def write_model(entries: Sequence[Subgraph], metadata: str, path: Path) -> None:
     """Each entry becomes a signature of its name."""
-    head, placed = _build(entries, metadata)
-    total = sum(array.nbytes for _, array in placed)
+    head, buffers = _build(entries, metadata)
+    total = sum(buffer.nbytes for buffer in buffers.values())
     with path.open("wb") as file, progress("Writing weights", total) as advance:
         file.write(head)
-        for start, array in placed:
+        for start, buffer in buffers.items():
             gap = len(head) + start - file.tell() - _LENGTH.size
-            file.write(bytes(gap) + _LENGTH.pack(min(array.nbytes, LARGEST_FLATBUFFER)))
-            for chunk in byte_chunks(array):
+            file.write(bytes(gap) + _LENGTH.pack(min(buffer.nbytes, LARGEST_FLATBUFFER)))
+            for chunk in buffer.chunks():
                 advance(file.write(chunk))
         file.write(bytes(_READ_AHEAD))

@@ -25,6 +25,7 @@ _CONSTANT_OPERANDS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN"), (1,)),
     **dict.fromkeys(("RESHAPE", "TRANSPOSE", "PAD", "RESIZE_BILINEAR"), (1,)),
     **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "SLICE"), (1, 2)),
+    "DEQUANTIZE": (0,),
     "FULLY_CONNECTED": (1,),
     "STRIDED_SLICE": (1, 2, 3),
     "TRANSPOSE_CONV": (0, 1, 3),
@@ -39,7 +40,7 @@ def is_delegated(operator: Operator) -> bool:
         return False
     if operator.name == "STRIDED_SLICE" and (strides := operands[3].data):
         return bool((strides.array == 1).all()) and all(x.data for x in operands[1:])
-    return len(operands) <= MOST_JOINED and all(operands[index].data for index in constants)
+    return len(operands) <= MOST_JOINED and all(operands[index].is_constant for index in constants)
 
 
 def _listing(operators: Iterable[Operator]) -> str:

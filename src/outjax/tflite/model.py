@@ -13,7 +13,7 @@ from outjax.ir import Data, Shape, Type
 @dataclass(eq=False, slots=True)
 class Tensor:
     type: Type
-    data: Data | None = None
+    data: Data | None = None  # converted to the tensor's dtype as it is written
     producer: "Operator | None" = None
     name: str = ""
 
@@ -24,6 +24,11 @@ class Tensor:
     @property
     def dtype(self) -> np.dtype:
         return self.type.dtype
+
+    @property
+    def is_constant(self) -> bool:
+        """Also true of a constant that is unpacked when the file is loaded."""
+        return bool(self.data or (self.producer and self.producer.name == "DEQUANTIZE"))
 
 
 @dataclass(eq=False, slots=True)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes  # noqa: F401 - LiteRT needs NumPy to know bfloat16
 import numpy as np
 
 from outjax.errors import RunError, require

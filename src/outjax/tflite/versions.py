@@ -16,6 +16,7 @@ _BY_DTYPE = {
     "BROADCAST_TO": {I8: 3, I16: 3},
     "CAST": {U32: 2, I8: 3, U16: 4, F16: 5, F64: 5, BF16: 7},
     "CONCATENATION": {I8: 2, I16: 3, U32: 4},
+    "DEQUANTIZE": {F16: 3},
     "DYNAMIC_UPDATE_SLICE": {F16: 3, I16: 4},
     "FILL": {BOOL: 2, I8: 3, I16: 3, F16: 4},
     "GATHER": {I8: 2, BOOL: 3, I16: 4},

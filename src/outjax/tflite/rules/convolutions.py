@@ -9,15 +9,21 @@ import numpy as np
 from jax import Array, lax
 
 from outjax import ops
-from outjax.ir import CONSTANT, Node
+from outjax.ir import Node
 from outjax.ir.sizes import is_static
 from outjax.ops.images import window_taps
 from outjax.ops.shapes import Axes, Padding
-from outjax.passes.support import constant_operand, requires, static_shapes
+from outjax.passes.support import requires, static_shapes
 from outjax.tflite.model import Tensor
-from outjax.tflite.rules.products import add_remaining_bias, constant_bias
 from outjax.tflite.rules.shapes import sliced
 from outjax.tflite.rules.table import rules
+from outjax.tflite.rules.weights import (
+    add_remaining_bias,
+    as_float32,
+    constant_bias,
+    constant_weights,
+    weights_of,
+)
 from outjax.tflite.rules.windows import (
     as_image,
     float_image,
@@ -45,12 +51,19 @@ def _unclamped(out: Writer, y: Tensor) -> Tensor:
 _fixed_kernel = requires("a kernel of fixed size", lambda node: is_static(node.inputs[1].shape))
 
 
+def _kernel(out: Writer, node: Node, order: Axes = (0, 1, 2, 3)) -> Tensor:
+    kernel = node.inputs[1]
+    if (weights := weights_of(kernel)) is None:
+        return out.transpose(as_image(out, kernel), order)
+    return as_float32(out, weights.reshape(planar_shape(kernel.shape)).transpose(order))
+
+
 def _spreads_nan(node: Node) -> bool:
     """With one channel, XNNPACK fills a short kernel up with zeros, which a NaN beside it meets."""
     x, kernel, _ = node.inputs
     is_filled_up = kernel.size < max(_WHOLE_KERNELS) and kernel.size not in _WHOLE_KERNELS
     is_single = x.shape[-1] == node.shape[-1] == 1
-    return is_single and is_filled_up and kernel.op is CONSTANT
+    return is_single and is_filled_up and weights_of(kernel) is not None
 
 
 @rules.lowers(ops.conv, when=planar & _fixed_kernel & requires("one channel", _spreads_nan))
@@ -62,14 +75,14 @@ def _with_a_spare_channel(x: Array, kernel: Array, bias: Array, **attrs: Any) ->
     ops.conv, when=planar & _fixed_kernel & requires("channels", lambda n: not _spreads_nan(n))
 )
 def _(out: Writer, node: Node) -> Tensor:
-    x, kernel = (as_image(out, operand) for operand in node.inputs[:2])
+    x, kernel = as_image(out, node.inputs[0]), _kernel(out, node)
     strides, padding, dilation = window_attrs(node)
     mode = padding_mode(x.shape[1:3], kernel.shape[1:3], strides, padding, dilation)
     x = x if mode else pad_space(out, x, padding)
     name, options, channels = "CONV_2D", {}, kernel.shape[0]
     if node.attrs["groups"] > 1 and kernel.shape[3] == 1:
         name, options = "DEPTHWISE_CONV_2D", {"depth_multiplier": channels // x.shape[3]}
-        kernel = out.transpose(kernel, (3, 1, 2, 0))
+        kernel = _kernel(out, node, (3, 1, 2, 0))
     y = out.builtin(
         name,
         [x, kernel, constant_bias(node.inputs[2], channels)],
@@ -81,7 +94,7 @@ def _(out: Writer, node: Node) -> Tensor:
         dilation_w_factor=dilation[1],
         **options,
     )
-    y = y if kernel.data else _unclamped(out, y)
+    y = y if kernel.is_constant else _unclamped(out, y)
     return add_remaining_bias(out, out.reshape(y, node.shape), node.inputs[2])
 
 
@@ -112,11 +125,11 @@ def _is_plain_transpose(node: Node) -> bool:
     when=planar
     & static_shapes
     & undilated
-    & constant_operand(1)
+    & constant_weights
     & requires("one group, and windows that leave no gap", _is_plain_transpose),
 )
 def _(out: Writer, node: Node) -> Tensor:
-    x, kernel = (as_image(out, operand) for operand in node.inputs[:2])
+    x, kernel = as_image(out, node.inputs[0]), _kernel(out, node)
     strides, crop = pair(node.attrs["strides"]), pair(node.attrs["crop"], (0, 0))
     shape = batch, *space, channels = planar_shape(node.shape)
     # SAME is the padding of the convolution that this one transposes.

@@ -13,6 +13,7 @@ from outjax.passes.matching import splat
 from outjax.passes.support import Condition, dtypes, requires
 from outjax.tflite.model import Tensor
 from outjax.tflite.rules.table import COPIED, emit_as, rules
+from outjax.tflite.rules.weights import as_float32, weights_of
 from outjax.tflite.writer import Writer
 
 _wide_rows = requires("several axes", lambda node: node.rank > 1)
@@ -34,11 +35,13 @@ def _(out: Writer, node: Node) -> Tensor:
     (x, indices), axis = node.inputs, node.attrs["axis"]
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     run = 1 if after else _run_length(indices, length)
-    if run == 1:
-        return out.builtin("GATHER", node.inputs, node.type, axis=axis)
+    weights = weights_of(x) if x.op is ops.convert else None
+    table = out.tensor(x) if weights is None else as_float32(out, weights)
+    if run == 1 or weights is not None:
+        return out.builtin("GATHER", [table, indices], node.type, axis=axis)
     # The kernel makes one copy for each index, so a run becomes a row.
     rows = indices.array.ravel()[::run] // run
-    table, found = out.reshape(x, (*before, length // run, run)), (*before, rows.size, run)
+    table, found = out.reshape(table, (*before, length // run, run)), (*before, rows.size, run)
     gathered = out.builtin("GATHER", [table, rows], node.type.with_shape(found), axis=axis)
     return out.reshape(gathered, node.shape)
 

@@ -2,37 +2,32 @@
 
 import math
 
-import numpy as np
-
 from outjax import ops
-from outjax.ir import CONSTANT, Builder, Node
+from outjax.ir import Builder, Node
 from outjax.ir.sizes import surely_le
 from outjax.ir.types import F32, I32, SIGNED, UNSIGNED
 from outjax.passes.ranges import value_range
-from outjax.passes.support import constant_operand, dtypes, max_rank, requires
+from outjax.passes.support import dtypes, max_rank, requires
 from outjax.tflite.model import Tensor
 from outjax.tflite.rules.table import floats, rules
+from outjax.tflite.rules.weights import (
+    add_remaining_bias,
+    as_float32,
+    constant_bias,
+    constant_weights,
+    weights_of,
+)
 from outjax.tflite.writer import Operand, Writer
 
 
-def constant_bias(bias: Node, channels: int) -> np.ndarray:
-    """What the kernel can add. `add_remaining_bias` adds the rest."""
-    return np.broadcast_to(bias.array if bias.op is CONSTANT else np.float32(0), (channels,))
-
-
-def add_remaining_bias(out: Writer, y: Tensor, bias: Node) -> Tensor:
-    if bias.op is CONSTANT:
-        return y
-    return out.elementwise("ADD", y, out.reshape(bias, (1,) * (len(y.shape) - 1) + (bias.size,)))
-
-
 def _fully_connected(out: Writer, node: Node, bias: Operand) -> Tensor:
-    x, weights = node.inputs[:2]
-    operands = [x, weights.array.T, bias]
+    x, weights = node.inputs[0], weights_of(node.inputs[1])
+    assert weights is not None
+    operands = [x, as_float32(out, weights.T), bias]
     return out.builtin("FULLY_CONNECTED", operands, node.type, keep_num_dims=node.rank > 2)
 
 
-@rules.emits(ops.linear, when=floats & constant_operand(1))
+@rules.emits(ops.linear, when=floats & constant_weights)
 def _(out: Writer, node: Node) -> Tensor:
     bias = node.inputs[2]
     added = constant_bias(bias, node.shape[-1])
@@ -43,7 +38,7 @@ def _(out: Writer, node: Node) -> Tensor:
 _by_a_matrix = requires("a matrix", lambda node: node.inputs[1].rank == 2)
 
 
-@rules.emits(ops.matmul, when=floats & constant_operand(1) & _by_a_matrix)
+@rules.emits(ops.matmul, when=floats & constant_weights & _by_a_matrix)
 def _(out: Writer, node: Node) -> Tensor:
     return _fully_connected(out, node, None)
 
