@@ -41,8 +41,8 @@ def cnn(x):
 
 
 def scanned_layers(x):
-    layers = weight(12, 96, 96) * 12**0.5
-    return jax.lax.scan(lambda x, w: (x + jnp.tanh(x @ w) / 4, None), x, layers)[0]
+    layers = weight(40, 96, 96) * 40**0.5
+    return jax.lax.scan(lambda x, w: (x + jnp.tanh(x @ w) / 8, None), x, layers)[0]
 
 
 def masked_attention(x):
@@ -165,6 +165,20 @@ def test_a_dead_channel_keeps_its_bias(format, tmp_path):
     outjax.export(model, x, path, **options_for("calibrated", [(x,)]))
     (actual,) = isolated(run_file, path, [x])
     np.testing.assert_allclose(actual[..., :2], model(x)[..., :2], atol=0.05)
+
+
+@formats
+def test_what_feeds_a_logarithm_is_not_rounded_to_zero(format, tmp_path):
+    def model(x):
+        return jnp.log(jnp.square(x @ weight(64, 64)) @ jnp.abs(weight(64, 32)) + 1e-6)
+
+    path, x = (
+        tmp_path / f"model.{format}",
+        normal(8, 64) * np.logspace(-1, 1, 8, dtype="f")[:, None],
+    )
+    outjax.export(model, x, path, **options_for("calibrated", [(x,)]))
+    (actual,) = isolated(run_file, path, [x])
+    np.testing.assert_allclose(actual, model(x), atol=2)
 
 
 @formats

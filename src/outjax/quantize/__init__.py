@@ -70,10 +70,11 @@ def _rewrite(format: str, path: Path, quantize: str, samples: Samples) -> Outcom
 
 
 def _notes(outcome: Outcome, quantize: str, calibrated: bool) -> list[str]:
-    if not outcome.changed:
-        return [f"Nothing was quantised to {quantize}: the file has no large float32 weights."]
-    if not calibrated:
-        return [f"Weights are stored as {quantize}."]
+    if outcome.left_in_float is None:
+        if not outcome.has_narrow_weights:
+            return [f"Nothing was quantised to {quantize}: the file has no large float32 weights."]
+        unused = " Activations stay in float: no product outside a loop suits integers."
+        return [f"Weights are stored as {quantize}." + unused * calibrated]
     left = ", ".join(f"{name} ×{count}" for name, count in outcome.left_in_float.most_common())
     return [
         "Weights and activations are int8, between float inputs and outputs."

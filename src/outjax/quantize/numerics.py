@@ -18,9 +18,9 @@ _SMALLEST_SCALE = 1e-15  # a product of two scales must be a normal float32
 class Outcome(NamedTuple):
     """What became of a file."""
 
-    changed: bool
     operators: Counter[str]
-    left_in_float: Counter[str]
+    has_narrow_weights: bool
+    left_in_float: Counter[str] | None  # None when no activation became an integer
 
 
 class Range(NamedTuple):
@@ -80,6 +80,29 @@ def along(axis: int, rank: int, scales: np.ndarray) -> np.ndarray:
     return scales.reshape(-1, *[1] * (rank - 1 - axis))
 
 
-def to_int8(array: np.ndarray, axis: int, scales: np.ndarray) -> np.ndarray:
+def to_int8(
+    array: np.ndarray, axis: int, scales: np.ndarray, window: Sequence[int] = ()
+) -> np.ndarray:
+    """`window` lists a convolution kernel's spatial axes, over which the errors will cancel."""
     steps = array / along(axis, array.ndim, scales)
-    return np.rint(steps, out=steps).astype(np.int8)
+    if not window:
+        return np.rint(steps, out=steps).astype(np.int8)
+    if all(array.shape[i] == 1 for i in window):
+        window = [i for i in range(array.ndim) if i != axis]
+    last = range(-len(window), 0)
+    moved = np.moveaxis(steps, window, last)
+    rounded = _round_keeping_sums(moved.reshape(*moved.shape[: -len(window)], -1))
+    return np.moveaxis(rounded.reshape(moved.shape), last, window).astype(np.int8)
+
+
+def _round_keeping_sums(rows: np.ndarray) -> np.ndarray:
+    """Round the closest calls the other way, until each row's errors sum to at most a half.
+
+    Neighbouring pixels are alike, so a window's summed error is most of what reaches the output.
+    """
+    rounded = np.rint(rows)
+    errors = rounded - rows
+    excess = np.rint(errors.sum(-1, keepdims=True))
+    direction = np.sign(excess)
+    closeness = np.argsort(np.argsort(-direction * errors, kind="stable"))
+    return np.clip(rounded - direction * (closeness < np.abs(excess)), -127, 127)

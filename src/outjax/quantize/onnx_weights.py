@@ -16,7 +16,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 from outjax.quantize.numerics import along, best_axis, channel_scales, is_weight, to_int8
 
 # The axis of output channels in these operators' second input.
-_CHANNEL_AXIS = {"Conv": 0, "ConvTranspose": 1}
+CHANNEL_AXIS = {"Conv": 0, "ConvTranspose": 1}
 
 
 def graphs_in(graph: GraphProto) -> Iterator[GraphProto]:
@@ -78,8 +78,8 @@ class _Narrowing:
         readers = self.readers[name]
         products = [(n, axis) for n in readers if (axis := self.product_axis(n, name)) is not None]
         axes = [axis for _, axis in products if array.ndim == 2]
-        axes += [_CHANNEL_AXIS[n.op_type] for n in readers if _convolves_with(n, name)]
-        axis = axes[0] if axes else best_axis(array)
+        kernel_axes = [CHANNEL_AXIS[n.op_type] for n in readers if _convolves_with(n, name)]
+        axis = (axes + kernel_axes)[0] if axes or kernel_axes else best_axis(array)
         scales = channel_scales(array, axis)
 
         is_shared = len(readers) > 1 or name in self.results
@@ -90,7 +90,7 @@ class _Narrowing:
         if is_shared or not has_kernel:
             steps = self.add("Cast", [stored], self.fresh(f"{name}_steps"), to=TensorProto.FLOAT)
             self.add("Mul", [steps, self.constant(name, along(axis, array.ndim, scales))], name)
-        return to_int8(array, axis, scales)
+        return to_int8(array, axis, scales, range(2, array.ndim) if kernel_axes else ())
 
     def product_axis(self, node: NodeProto, name: str) -> int | None:
         """The axis of output channels, if `node` makes the matrix a product's right factor."""
@@ -140,7 +140,7 @@ def _only_second_input(node: NodeProto, name: str) -> bool:
 
 
 def _convolves_with(node: NodeProto, name: str) -> bool:
-    return node.op_type in _CHANNEL_AXIS and _only_second_input(node, name)
+    return node.op_type in CHANNEL_AXIS and _only_second_input(node, name)
 
 
 def _attribute(node: NodeProto, name: str, default: Any) -> Any:

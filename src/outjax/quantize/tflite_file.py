@@ -24,10 +24,10 @@ def rewrite(path: Path, quantize: str, samples: Samples) -> Outcome:
             left_in_float += compute_in_integers(model.subgraphs[signature.subgraphIndex], ranges)
     narrow_weights(model, quantize)
     operators = model.count_operators()
-    changed = bool(model.narrow_buffers) or "QUANTIZE" in operators
-    if changed:
+    narrowed, is_integer = bool(model.narrow_buffers), "QUANTIZE" in operators
+    if narrowed or is_integer:
         save(model, path)
-    return Outcome(changed, operators, left_in_float)
+    return Outcome(operators, narrowed, left_in_float if is_integer else None)
 
 
 def _measure(

@@ -7,8 +7,8 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from outjax.quantize.numerics import Grid, Range
-from outjax.quantize.tflite_model import Subgraph, scaled
-from outjax.quantize.tflite_weights import CHANNEL_AXIS
+from outjax.quantize.planning import Step, integer_steps
+from outjax.quantize.tflite_model import CHANNEL_AXIS, Subgraph, scaled
 
 
 class _Kernel(NamedTuple):
@@ -63,8 +63,6 @@ _KERNELS = {
 }
 _HIGHEST_RANK = 5
 _LARGEST_BIAS = 2**30  # leaves half of an int32 for the sum that it joins
-# These magnify an error near zero, which is where a variance or a sum of weights is rounded to.
-_DELICATE = "RSQRT", "SQRT", "LOG", "DIV"
 
 
 def compute_in_integers(graph: Subgraph, measured: dict[int, Range]) -> Counter[str]:
@@ -89,17 +87,15 @@ class _Conversion:
     def floats(self, indices: list[int] | None) -> list[int]:
         return [index for index in indices or () if self.graph.is_float(index)]
 
-    def variables(self, op: schema.OperatorT) -> set[int]:
-        return {i for i in self.floats(op.inputs) if self.graph.float_constant(i) is None}
+    def variables(self, op: schema.OperatorT) -> list[int]:
+        return [i for i in self.floats(op.inputs) if self.graph.float_constant(i) is None]
 
     def run(self) -> Counter[str]:
         self.ignore_pool_padding()
-        able, needed = self.plan()
+        chosen = integer_steps(list(map(self.step, self.graph.operators)), self.graph.outputs)
         left: Counter[str] = Counter()
-        made_in_int8: set[int] = set()
-        for op in self.graph.operators:
-            if id(op) in needed or (id(op) in able and made_in_int8 & self.variables(op)):
-                made_in_int8.update(op.outputs)
+        for index, op in enumerate(self.graph.operators):
+            if index in chosen:
                 self.convert(op)
             else:
                 self.dequantise(self.floats(op.inputs))
@@ -124,34 +120,16 @@ class _Conversion:
                 op.inputs[2] = graph.twin(fill, "float32", buffer=graph.tensors[fill].buffer)
                 self.ranges[padded] = self.ranges[op.inputs[2]] = span
 
-    def plan(self) -> tuple[set[int], set[int]]:
-        """The operators that can work in integers, and those that must: products and their feeders.
-
-        The others follow their inputs, so arithmetic far from any product keeps its precision.
-        """
-        able: set[int] = set()
-        needed: set[int] = set()
-        delicate: set[int] = set()
-        for op in reversed(self.graph.operators):
-            name, variables = self.name_of(op), self.variables(op)
-            is_product = name in CHANNEL_AXIS or name == "BATCH_MATMUL"
-            if name in _DELICATE:
-                delicate.add(op.inputs[-1])
-            elif delicate.intersection(op.outputs) and len(variables) == 1 and not is_product:
-                delicate |= variables if name not in ("MUL", "SQUARE") else set()
-            elif self.has_kernel(op):
-                able.add(id(op))
-                readers = [each for index in op.outputs for each in self.readers[index]]
-                feeds_integers = readers and all(id(each) in needed for each in readers)
-                if is_product or (feeds_integers and not set(op.outputs) & set(self.graph.outputs)):
-                    needed.add(id(op))
-        return able, needed
+    def step(self, op: schema.OperatorT) -> Step:
+        name = self.name_of(op)
+        is_product = name in CHANNEL_AXIS or name == "BATCH_MATMUL"
+        return Step(name, self.variables(op), op.outputs, is_product, self.has_kernel(op))
 
     def has_kernel(self, op: schema.OperatorT) -> bool:
         name, tensors = self.name_of(op), self.floats([*op.inputs, *op.outputs])
         if name not in _KERNELS or not self.floats(op.outputs) or not self.variables(op):
             return False
-        if name in CHANNEL_AXIS and self.variables(op) != {_activation(name, op)}:
+        if name in CHANNEL_AXIS and self.variables(op) != [_activation(name, op)]:
             return False
         return all(
             self.graph.rank(i) <= _HIGHEST_RANK
@@ -191,7 +169,7 @@ class _Conversion:
         weights = graph.float_constant(op.inputs[1])
         assert weights is not None
         op.inputs[op.inputs.index(x)] = self.as_int8(x)
-        op.inputs[1] = graph.int8_weight(op.inputs[1], weights, CHANNEL_AXIS[name], least_scales)
+        op.inputs[1] = graph.int8_weight(op.inputs[1], weights, name, least_scales)
         if bias is not None:
             scales = graph.tensors[op.inputs[1]].quantization.scale * np.float32(input_scale)
             buffer = graph.model.add_buffer(np.rint(bias / scales).astype(np.int32))

@@ -9,8 +9,10 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 
-from outjax.quantize.numerics import channel_scales, to_int8
+from outjax.quantize.numerics import best_axis, channel_scales, to_int8
 
+# The axis of output channels in these operators' second input.
+CHANNEL_AXIS = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "TRANSPOSE_CONV": 0, "FULLY_CONNECTED": 0}
 _NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 _TYPES = {
     np.dtype(name): getattr(schema.TensorType, name.upper())
@@ -123,12 +125,20 @@ class Subgraph:
         return self.twin(index, "float16", buffer=buffers[key])
 
     def int8_weight(
-        self, index: int, array: np.ndarray, axis: int, least_scales: np.ndarray | float = 0
+        self,
+        index: int,
+        array: np.ndarray,
+        reader: str | None,
+        least_scales: np.ndarray | float = 0,
     ) -> int:
+        """The weight in int8, laid out for the operator that has it as its second input, if any."""
+        known = self.model.int8_axes.get(self.weight_key(index))
+        axis = CHANNEL_AXIS[reader] if reader else best_axis(array) if known is None else known
+        window = (1, 2) if reader and array.ndim == 4 else ()
         scales = np.maximum(channel_scales(array, axis), least_scales, dtype=np.float32)
         key, buffers = (self.weight_key(index), axis, scales.tobytes()), self.model.narrow_buffers
         if key not in buffers:
-            buffers[key] = self.model.add_buffer(to_int8(array, axis, scales))
+            buffers[key] = self.model.add_buffer(to_int8(array, axis, scales, window))
         self.model.int8_axes.setdefault(self.weight_key(index), axis)
         return self.twin(index, "int8", scaled(scales, axis=axis), buffers[key])
 

@@ -2,11 +2,9 @@
 
 from ai_edge_litert import schema_py_generated as schema
 
-from outjax.quantize.numerics import best_axis, is_weight
-from outjax.quantize.tflite_model import Model, Subgraph
+from outjax.quantize.numerics import is_weight
+from outjax.quantize.tflite_model import CHANNEL_AXIS, Model, Subgraph
 
-# The axis of output channels in these operators' second input.
-CHANNEL_AXIS = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "TRANSPOSE_CONV": 0, "FULLY_CONNECTED": 0}
 _DEQUANTIZE_VERSION = {"float16": 3, "int8": 5}
 _MIXED_PRODUCT_VERSION = 12  # float activations, and weights with a scale for each channel
 
@@ -25,7 +23,7 @@ def _multiply_by_int8(graph: Subgraph, op: schema.OperatorT) -> None:
     """The kernel reads int8 weights, and quantises each row of its input as it goes."""
     array = graph.float_constant(op.inputs[1])
     if array is not None and is_weight(array, "int8"):
-        op.inputs[1] = graph.int8_weight(op.inputs[1], array, axis=0)
+        op.inputs[1] = graph.int8_weight(op.inputs[1], array, "FULLY_CONNECTED")
         op.builtinOptions.asymmetricQuantizeInputs = True
         graph.model.require_version(op, _MIXED_PRODUCT_VERSION)
 
@@ -33,10 +31,8 @@ def _multiply_by_int8(graph: Subgraph, op: schema.OperatorT) -> None:
 def _widen_on_load(graph: Subgraph, quantize: str) -> None:
     """Put each remaining weight behind a DEQUANTIZE, which LiteRT runs only once."""
     model = graph.model
-    axes = {
-        op.inputs[1]: CHANNEL_AXIS[name]
-        for op in graph.operators
-        if (name := model.name_of(op)) in CHANNEL_AXIS
+    readers = {
+        op.inputs[1]: name for op in graph.operators if (name := model.name_of(op)) in CHANNEL_AXIS
     }
     prologue = []
     for index in sorted(graph.live_tensors()):
@@ -46,8 +42,7 @@ def _widen_on_load(graph: Subgraph, quantize: str) -> None:
         if quantize == "float16":
             stored = graph.float16_weight(index, array)
         else:
-            axis = model.int8_axes.get(graph.weight_key(index), axes.get(index))
-            stored = graph.int8_weight(index, array, best_axis(array) if axis is None else axis)
+            stored = graph.int8_weight(index, array, readers.get(index))
         graph.tensors[index].buffer = 0
         version = _DEQUANTIZE_VERSION[quantize]
         prologue.append(graph.conversion("DEQUANTIZE", version, stored, index))
