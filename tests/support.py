@@ -33,3 +33,8 @@ def assert_exports(fn, args, path, *, shapes=None, other_args=(), tolerance=1e-4
         inputs = [np.asarray(leaf) for leaf in jax.tree.leaves(arguments)]
         assert_same(target.run(path, function, inputs), jax.jit(fn)(*arguments), tolerance)
     return report
+
+
+def other_batch(args):
+    """The same arguments with three times the batch, whose rows differ."""
+    return tuple(np.concatenate([np.roll(x, shift, 1) for shift in range(3)]) for x in args)

@@ -118,7 +118,9 @@ class Checker:
     def measure(self, function: Function) -> float:
         """The largest error of a float output on the examples, whatever it is."""
         expected = _run_in_jax(function.call, function.examples)
-        pairs = zip(self._run(function, function.examples), expected)
+        pairs = list(zip(self._run(function, function.examples), expected))
+        if any((np.isfinite(got) != np.isfinite(wanted)).any() for got, wanted in pairs):
+            return np.inf
         return max((compare(*pair)[0] for pair in pairs if is_float(pair[1].dtype)), default=0.0)
 
     def check(self, function: Function) -> float:
@@ -150,7 +152,7 @@ class Checker:
     def _is_rounding(
         self, function: Function, inputs: Sequence[np.ndarray], n: int, actual: Any, expected: Any
     ) -> bool:
-        """Whether the error is small, and no more than the inputs' last bits cause in JAX itself."""
+        """Whether the error is small, and like what the inputs' last bits cause in JAX itself."""
         if (self.rtol, self.atol) != (None, None) or not is_float(expected.dtype):
             return False
         random = np.random.default_rng(0)
@@ -191,9 +193,11 @@ class Checker:
         for node, got, wanted in zip(probes, actual, expected):
             if compare(got, wanted, self.rtol, self.atol)[1]:
                 op = node.inputs[0].op if node.op.name == "part" else node.op
+                if op.name in ("eigh", "svd"):
+                    remedy = "Its vectors are defined up to sign: fix the sign, or skip the check."
                 return Problem(f"The first op that diverges is {op.name}.", node.source, remedy)
         return Problem(
-            "No single op diverges, so the traced program differs from the function as JAX runs it.",
+            "No single op diverges, so the traced program is not the function as JAX runs it.",
             graph.outputs[0].source,
             "Look for Python code that tests a free size, or state that changes between calls.",
         )

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from outjax.errors import UsageError
+from outjax.errors import Problem, UnsupportedOpError, UsageError
+from outjax.ir.types import is_float
 from outjax.isolation import isolated
 from outjax.onnx import runner
 from outjax.onnx.model import Assembler, store
@@ -16,6 +17,17 @@ from outjax.signature import METADATA_KEY, write_metadata
 from outjax.target import Function, Target, Written
 
 OPSETS = range(18, 27)
+_BITCAST_OPSET = 26
+
+
+def _refuse_signed_nan(function: Function) -> None:
+    """No operator before BitCast reads a NaN's sign, which decides where top_k ranks it."""
+    ranking = next((node for node in function.graph.walk() if node.op.name == "top_k"), None)
+    floats = (x for x in function.examples if ranking and is_float(x.dtype))
+    if ranking and any((np.isnan(x) & np.signbit(x)).any() for x in floats):
+        cause = "An example holds a negative NaN, which top_k ranks last and this opset cannot see."
+        remedy = f"Pass opset={_BITCAST_OPSET}."
+        raise UnsupportedOpError.listing([Problem(cause, ranking.source, remedy)])
 
 
 class OnnxTarget(Target):
@@ -42,6 +54,8 @@ class OnnxTarget(Target):
         return Written(assembler.operators, store(model, assembler.weights, path))
 
     def _body(self, shared: Shared, function: Function) -> Body:
+        if self.opset < _BITCAST_OPSET:
+            _refuse_signed_nan(function)
         graph = prepare(function.graph, self.support, channels_last=False)
         return standalone(shared, graph, [port.name for port in function.signature.inputs])
 

@@ -103,7 +103,7 @@ class Writer:
         return constants.setdefault(Data(np.asarray(value, dtype)), f"constant/{len(constants)}")
 
     def filled(self, node: Node, shape: Sequence[Dim]) -> str:
-        """A node broadcast to a shape, less any leading unit axes, as a constant if it is a small one."""
+        """A node, less leading unit axes, broadcast to a shape; a constant if it is a small one."""
         own = node.shape[max(0, node.rank - len(shape)) :]
         array = constant_of(node)
         if array is not None and sizes.is_static(shape) and np.prod(shape) <= _LARGEST_FILLED:

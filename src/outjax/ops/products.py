@@ -48,6 +48,19 @@ def linear(x: Array, weights: Array, bias: Array) -> Array:
     return matmul(x, weights) + bias
 
 
+# Masking by an addition is faster than a select, and exact when the fill swallows any real score.
+SWALLOWING_FILL = -1e20
+
+
+def score_offsets(
+    bias: Array, mask: Array, square: tuple, fill: float, causal: bool
+) -> tuple[Array, Array]:
+    """What attention adds to its scores, and which of them are not masked."""
+    if causal:
+        mask = mask & (jnp.arange(square[0])[:, None] >= jnp.arange(square[1]))
+    return jnp.where(mask, bias, jnp.asarray(fill, bias.dtype)), mask
+
+
 @high_level_op(lambda q, k, v, *_, **__: q.with_shape((*q.shape[:3], v.shape[3])), controls=(4,))
 def attention(
     q: Array,
@@ -70,13 +83,10 @@ def attention(
     # The heads that share a key become more rows of one product, so that keys are not repeated.
     rows = (batch, shared, heads // shared * queries)
     scores = matmul((q * scale).reshape(*rows, depth), k.swapaxes(2, 3))
-    scores = scores.reshape(batch, heads, queries, keys) + bias
-    if causal:
-        mask = mask & (jnp.arange(queries)[:, None] >= jnp.arange(keys))
-    offset = jnp.where(mask, 0, jnp.asarray(fill, q.dtype))
-    # An addition is faster than a select. It is exact when `fill` swallows any real score.
-    scores = scores if fill < -1e20 else scores * mask.astype(q.dtype)
-    weights = softmax(scores + offset, axis=3)
+    scores = scores.reshape(batch, heads, queries, keys)
+    offsets, mask = score_offsets(bias, mask, (queries, keys), fill, causal)
+    scores = scores if fill <= SWALLOWING_FILL else scores * mask.astype(q.dtype)
+    weights = softmax(scores + offsets, axis=3)
     return matmul(weights.reshape(*rows, keys), v).reshape(batch, heads, queries, v.shape[3])
 
 

@@ -2,17 +2,29 @@
 
 import functools
 
-from outjax.onnx.rules import control, elementwise, images, indexing, layers, reductions, shapes
+from outjax.onnx.rules import (
+    attention,
+    control,
+    elementwise,
+    images,
+    indexing,
+    layers,
+    reductions,
+    shapes,
+)
 from outjax.onnx.rules.table import RULES, SINCE_OPSET
 from outjax.passes.support import Support
 
-_RULE_MODULES = (control, elementwise, images, indexing, layers, reductions, shapes)
+_RULE_MODULES = (attention, control, elementwise, images, indexing, layers, reductions, shapes)
 
 
 @functools.cache
 def support_at(opset: int) -> Support:
     support = Support(f"ONNX at opset {opset}", RULES)
     for since, newer in SINCE_OPSET.items():
-        for op, emitters in newer.emitters.items() if since <= opset else ():
-            support.emitters[op][:0] = emitters
+        if since <= opset:
+            for op, emitters in newer.emitters.items():
+                support.emitters[op][:0] = emitters
+            for op, lowerings in newer.lowerings.items():
+                support.lowerings[op][:0] = lowerings
     return support

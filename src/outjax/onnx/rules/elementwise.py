@@ -1,7 +1,7 @@
 """Elementwise ops and activations."""
 
 from outjax import ops
-from outjax.ir import Node, Op
+from outjax.ir import Builder, Node, Op
 from outjax.ir.types import BOOL, F32, F64, I8, I32, I64, SIGNED, U8, U32, U64, UNSIGNED
 from outjax.onnx.rules.table import (
     FLOATS,
@@ -16,6 +16,7 @@ from outjax.onnx.rules.table import (
 )
 from outjax.onnx.writer import Writer, element_type
 from outjax.passes.matching import splat
+from outjax.passes.ranges import lies_within
 from outjax.passes.support import Condition, Support, dtypes, requires
 
 _is_bool, _is_integer = dtypes(BOOL), dtypes(*INTEGERS)
@@ -79,6 +80,17 @@ def _(out: Writer, node: Node) -> str:
 @SINCE_OPSET[26].emits(ops.bitcast, when=dtypes(I32, U32, F32, I64, U64, F64))
 def _(out: Writer, node: Node) -> str:
     return out("BitCast", *node.inputs, to=element_type(node.dtype))
+
+
+@RULES.rewrites(ops.bitcast, when=dtypes(U32))
+def _(b: Builder, node: Node) -> Node | None:
+    """Random floats are 23 bits put under the exponent of 1.0, which is plain arithmetic."""
+    [bits] = node.inputs
+    if bits.op is not ops.bit_or or splat(bits.inputs[1]) != 0x3F800000:
+        return None
+    if not lies_within(bits.inputs[0], 0, 2**23 - 1):
+        return None
+    return b(ops.add, b(ops.mul, b(ops.convert, bits.inputs[0], dtype=F32), 2.0**-23), 1)
 
 
 @RULES.emits(ops.relu6, when=is_float)

@@ -1,6 +1,7 @@
 """Gathers, scatters and dynamic slices."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from outjax.passes.support import dtypes, requires
 
 _REDUCTIONS = {"set": "none", "add": "add", "multiply": "mul", "min": "min", "max": "max"}
 _MOST_SCATTERED_ROWS = 1024
+_SERIAL_ELEMENTS = 1 << 17
+_MOST_BATCHES = 64
 _END = np.iinfo(I64).max
 
 
@@ -29,20 +32,43 @@ def _(out: Writer, node: Node) -> str:
     return out("GatherND", x, out.cast(indices, I64))
 
 
+def _serial_batches(x: Node, updates: Node) -> list[int] | None:
+    """How many rows to give each ScatterND. Each call copies `x`, so there must be few.
+
+    ScatterND is over ten times as fast as ScatterElements, but on more than about 200,000 elements
+    ONNX Runtime gives it threads, which race where rows repeat.
+    """
+    if not is_static(updates.shape + x.shape):
+        return None
+    count, most = updates.shape[0], _SERIAL_ELEMENTS // math.prod(x.shape[1:])
+    sizes = [min(most, count - start) for start in range(0, count, most)] if most else []
+    cheap = len(sizes) <= _MOST_BATCHES and (len(sizes) - 1) * x.size <= 8 * updates.size
+    return sizes if cheap else None
+
+
+def _split(out: Writer, x: Node | str, sizes: list[int]) -> Sequence[Node | str]:
+    return out.several("Split", len(sizes), x, out.ints(sizes)) if len(sizes) > 1 else [x]
+
+
 @RULES.emits(ops.scatter_rows, when=dtypes(*INTEGERS, F32, F64))
 @RULES.emits(
     ops.scatter_rows, when=dtypes(BOOL) & requires("set", lambda n: n.attrs["combine"] == "set")
 )
 def _(out: Writer, node: Node) -> str:
-    """Not ScatterND, whose threads race when rows repeat."""
     (x, rows, updates), combine = node.inputs, node.attrs["combine"]
-    places = out.value(rows)
-    if x.rank > 1:
-        column = out("Unsqueeze", rows, out.ints(range(1, x.rank)))
-        places = out("Expand", column, out.ints(updates.shape))
 
     def scatter(into: Node | str, values: Node | str, combine: str) -> str:
-        return out("ScatterElements", into, places, values, reduction=_REDUCTIONS[combine])
+        reduction = _REDUCTIONS[combine]
+        if x.rank > 1 and combine != "set" and (sizes := _serial_batches(x, updates)):
+            places = out("Unsqueeze", out.cast(rows, I64), out.ints([1]))
+            for batch in zip(*(_split(out, array, sizes) for array in (places, values))):
+                into = out("ScatterND", into, *batch, reduction=reduction)
+            return str(into)
+        places = out.value(rows)
+        if x.rank > 1:
+            column = out("Unsqueeze", rows, out.ints(range(1, x.rank)))
+            places = out("Expand", column, out.ints(updates.shape))
+        return out("ScatterElements", into, places, values, reduction=reduction)
 
     result = scatter(x, updates, combine)
     if combine not in ("min", "max") or node.dtype not in (F32, F64):

@@ -9,7 +9,7 @@ from outjax.ir.types import F32, I32, I64, U32, U64
 from outjax.onnx.rules.shapes import reshape
 from outjax.onnx.rules.table import FLOATS, RULES, SINCE_OPSET, is_float, is_single
 from outjax.onnx.writer import Writer
-from outjax.passes.matching import splat
+from outjax.passes.matching import is_constant, real_axes, splat, unbroadcast
 from outjax.passes.support import dtypes, requires
 
 
@@ -27,6 +27,21 @@ def _(out: Writer, node: Node) -> str:
     if x.rank == 2:
         return out("Gemm", x, weights, bias_vector)
     return out("Add", out("MatMul", x, weights), bias_vector)
+
+
+def _is_channel_norm(node: Node) -> bool:
+    fixed = all(map(is_constant, node.inputs[1:]))
+    return fixed and all(real_axes(x.shape) in ([], [1]) for x in node.inputs[1:])
+
+
+@RULES.emits(ops.batch_norm, when=is_single & requires("channels first", _is_channel_norm))
+def _(out: Writer, node: Node) -> str:
+    x, *parameters = node.inputs
+    centre, scale, bias = (
+        np.broadcast_to(unbroadcast(p).array.ravel(), x.shape[1]) for p in parameters
+    )
+    vectors = map(out.constant, (scale, bias, centre, np.ones_like(scale)))
+    return out("BatchNormalization", x, *vectors, epsilon=0.0)
 
 
 @RULES.emits(ops.softmax, ops.log_softmax, when=is_float)

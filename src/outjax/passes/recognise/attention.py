@@ -184,7 +184,8 @@ def _assemble(b: Builder, scores: Scores, key: str, v: Term, result: str) -> Ter
         _over_scores(b, bias, table, layout),
         _over_scores(b, mask, table, layout),
         scale=scores.scale * math.prod(scales),
-        fill=scores.fill,
+        # With no bias to rival it, a fill like -1e9 acts as any lower one does.
+        fill=min(scores.fill, -1e30) if scores.fill <= -1e8 and not biases else scores.fill,
         causal=len(plain) < len(masks),
     )
     order, lengths = batch + head + grouped + query + value_depth, v.lengths | q.lengths

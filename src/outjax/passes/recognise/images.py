@@ -44,15 +44,7 @@ def _average_pool(b: Builder, node: Node) -> Node | None:
 
 
 def _resized(b: Builder, x: Node, axis: int, length: Dim, method: str) -> Node:
-    """JAX resizes one axis at a time, and runtimes all at once."""
-    shape = replaced(x.shape, axis, length)
-    if (
-        x.op is ops.resize
-        and x.attrs["method"] == method
-        and x.inputs[0].shape[axis] == x.shape[axis]
-    ):
-        x = x.inputs[0]
-    return b(ops.resize, x, shape=shape, method=method)
+    return b(ops.resize, x, shape=replaced(x.shape, axis, length), method=method)
 
 
 @RULES.on(ops.lookup)

@@ -14,6 +14,7 @@ from outjax.passes.matching import (
     reorders,
     reshaped,
     transposed,
+    without_units,
 )
 
 RULES = Rewrites()
@@ -130,6 +131,22 @@ def _reshape_through_axes(b: Builder, node: Node) -> Node | None:
         return None
     attrs = {"axes": moved} if "axes" in node.attrs else {"axis": moved[0]}
     return reshaped(b, b.remake(node, x.inputs[0], **attrs), node.shape)
+
+
+@RULES.on(ops.resize)
+def _resize_at_once(b: Builder, node: Node) -> Node | None:
+    """JAX resizes one axis at a time, and runtimes all at once."""
+    [x] = node.inputs
+    first = x.inputs[0] if is_unit_reshape(x) else x
+    if first.op is not ops.resize or first.attrs["method"] != node.attrs["method"]:
+        return None
+    if real_axes(x.shape) != real_axes(node.shape):
+        return None
+    lengths = dict(zip(real_axes(first.shape), without_units(node.shape)))
+    shape = tuple(lengths.get(axis, 1) for axis in range(first.rank))
+    if all(between in ends for between, *ends in zip(first.shape, first.inputs[0].shape, shape)):
+        return reshaped(b, b.remake(first, shape=shape), node.shape)
+    return None
 
 
 def make_einsum(b: Builder, x: Node, y: Node, left: str, right: str, result: str) -> Node:

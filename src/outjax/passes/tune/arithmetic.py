@@ -2,15 +2,18 @@
 
 import math
 
+import numpy as np
+
 from outjax import ops
 from outjax.ir import CONSTANT, Builder, Node, Rewrites
 from outjax.ir.sizes import is_static
 from outjax.ir.types import F32, F64, is_complex, is_float
 from outjax.ops.images import image_shape, space_of
-from outjax.passes.matching import real_axes, sliced, splat
+from outjax.passes.matching import real_axes, reshaped, sliced, splat
 from outjax.passes.simplify.algebra import is_moderate
 
 RULES = Rewrites()
+_SHORTEST_BLOCK = 4
 
 
 @RULES.on(ops.mul)
@@ -19,9 +22,11 @@ def _combine_factors(b: Builder, node: Node) -> Node | None:
     if x.op is not ops.mul or node.dtype not in (F32, F64):
         return None
     inner = x.inputs[1]
-    if y.op is inner.op is CONSTANT and (not y.rank or inner.shape in ((), y.shape)):
-        if is_moderate(y.array) and is_moderate(inner.array):
-            return b(ops.mul, x.inputs[0], b(ops.mul, inner, y))
+    if y.op is not CONSTANT or inner.op is not CONSTANT:
+        return None
+    no_larger = not y.rank or inner.shape in ((), y.shape)
+    if no_larger and is_moderate(y.array) and is_moderate(inner.array):
+        return b(ops.mul, x.inputs[0], b(ops.mul, inner, y))
     return None
 
 
@@ -55,6 +60,23 @@ def _absorb_padding(b: Builder, node: Node) -> Node | None:
         return None
     padding = tuple((a + c, z + y) for (a, z), (c, y) in zip(outer, node.attrs["padding"]))
     return b.remake(node, padded.inputs[0], *rest, padding=padding)
+
+
+@RULES.on(ops.lookup)
+def _gather_blocks(b: Builder, node: Node) -> Node | None:
+    """Fixed indices that run in steps of one, as a signal's frames do, move whole blocks."""
+    (x, indices), axis = node.inputs, node.attrs["axis"]
+    if indices.op is not CONSTANT or not indices.rank or not is_static([x.shape[axis]]):
+        return None
+    flat = indices.array.ravel()
+    firsts = np.flatnonzero(np.diff(flat, prepend=-2) != 1)
+    block = math.gcd(flat.size, *firsts.tolist(), *flat[firsts].tolist())
+    if block < _SHORTEST_BLOCK:
+        return None
+    count = x.shape[axis] // block
+    shape = (*x.shape[:axis], count, block, *x.shape[axis + 1 :])
+    blocks = reshaped(b, sliced(b, x, axis, 0, count * block), shape)
+    return reshaped(b, b.remake(node, blocks, b.constant(flat[::block] // block)), node.shape)
 
 
 def _gathers_more_rows(x: Node) -> bool:
