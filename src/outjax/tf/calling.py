@@ -55,12 +55,14 @@ def call_tf(
         # Flags such as `training=False` choose a graph, as they do in `tf.function`.
         flags = tuple(leaf if isinstance(leaf, bool | str) else None for leaf in leaves)
         arrays = [_as_array(leaf) for leaf, flag in zip(leaves, flags) if flag is None]
-        key = tree, flags, tuple((x.shape, x.dtype) for x in arrays), jax.config.jax_enable_x64
+        key = tree, flags, tuple((x.shape, x.dtype) for x in arrays), jax.enable_x64.value
         if key not in traces:
 
             def flat(*tensors: Tensor) -> Any:
                 rest = iter(tensors)
-                args, kwargs = tree.unflatten([next(rest) if x is None else x for x in flags])
+                args, kwargs = jax.tree.unflatten(
+                    tree, [next(rest) if x is None else x for x in flags]
+                )
                 return compat.with_autograph(callable_tf)(*args, **kwargs)
 
             traces[key] = _Trace(flat, arrays, has_side_effects, ordered, output_shape_dtype)

@@ -64,7 +64,7 @@ def convert(
             *_types(arguments[0], polymorphic_shapes, constraints),
             *_types((arguments[1],), None, ()),
         ]
-        key = tree, tuple(map(str, types)), jax.config.jax_enable_x64
+        key = tree, tuple(map(str, types)), jax.enable_x64.value
         if (conversion := conversions.get(key)) is None:
             with jax.core.eval_context():
                 conversion = _Conversion(fun_jax, tree, types, native_serialization_platforms or ())
@@ -120,7 +120,9 @@ def _types(nest: tuple, shapes: Any, constraints: Sequence[str]) -> list[Type]:
             f"\n  {str(error).strip()[:400]}"
             '\n  Each size that is None in TensorFlow needs a name, as in ["b, ..."].'
         ) from None
-    return [Type(shape, np.dtype(x.dtype.as_numpy_dtype)) for shape, x in zip(resolved, tensors)]
+    return [
+        Type(tuple(shape), np.dtype(x.dtype.as_numpy_dtype)) for shape, x in zip(resolved, tensors)
+    ]
 
 
 def _with_static_shape(tensor: Tensor, type: Type) -> Tensor:
@@ -161,6 +163,8 @@ class _Conversion:
         types: Sequence[Type],
         platforms: Sequence[str],
     ) -> None:
+        self._tree: Any = None
+
         def flat(*arrays: Any) -> list[Any]:
             leaves = [
                 jax.lax.complex(x[..., 0], x[..., 1]) if is_complex(type.dtype) else x

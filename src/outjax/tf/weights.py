@@ -26,6 +26,7 @@ class Weights:
         self.variables: list[Any] = []
         self._by_key: dict[Any, Any] = {}
         self._sources: list[Any] = []  # kept, so that no address is used twice
+        self._flipped: set[Any] = set()  # keys whose variable holds their transpose
         self._by_value: dict[Data, Any] = {}
 
     def lift(self, jaxpr: Any) -> tuple[Any, list[Any]]:
@@ -36,7 +37,7 @@ class Weights:
         def note(key: Any, array: np.ndarray) -> np.ndarray:
             if key not in self._by_key:
                 self._sources.append(array)
-                self._by_key[key] = self._variable(array, earlier)
+                self._by_key[key] = self._variable(key, array, earlier)
             used[key] = self._by_key[key]
             return array
 
@@ -45,16 +46,21 @@ class Weights:
 
         def lifted(*arrays: Any) -> list[Any]:
             given = dict(zip(used, arrays))
+            given |= {key: given[key].T for key in given.keys() & self._flipped}
             return _evaluate(jaxpr, arrays[len(used) :], lambda key, _: given[key])
 
         types = [jax.ShapeDtypeStruct(v.shape, v.dtype.as_numpy_dtype) for v in used.values()]
         return jax.make_jaxpr(lifted)(*types, *inputs), list(used.values())
 
-    def _variable(self, array: np.ndarray, earlier: dict[Data, Any]) -> Any:
-        """JAX narrows a float64 array anew for each function, so such copies are found by value."""
+    def _variable(self, key: Any, array: np.ndarray, earlier: dict[Data, Any]) -> Any:
+        """JAX copies a float64 array at each use, so such copies are found by their values."""
         may_be_copy = array.flags.writeable and bool((array != array.flat[0]).any())
         if may_be_copy and Data(array) in earlier:
             return earlier.pop(Data(array))
+        is_matrix = may_be_copy and array.ndim == 2 and not np.array_equal(array, array.T)
+        if is_matrix and Data(array.T) in self._by_value:
+            self._flipped.add(key)
+            return self._by_value[Data(array.T)]
         name = f"weight_{len(self.variables)}"
         self.variables.append(tf.Variable(array, trainable=_is_trainable(array), name=name))
         if may_be_copy:
@@ -82,7 +88,7 @@ def _weight(const: Any, substitute: Substitute) -> Any:
     if not stored.flags.c_contiguous or array.flags.c_contiguous:
         stored, order = array, np.arange(array.ndim)
     key = stored.ctypes.data, stored.shape, stored.strides, stored.dtype
-    return jnp.transpose(substitute(key, stored), np.argsort(order))
+    return jnp.transpose(substitute(key, stored), np.argsort(order).tolist())
 
 
 def _has_weights(jaxpr: Any) -> bool:

@@ -25,7 +25,7 @@ STORABLE = (BOOL, *NUMBERS)
 SUPPORT = Support("TensorFlow")
 SUPPORT.limit = requires(
     "a dtype that TensorFlow computes on",
-    lambda node: all(x.dtype in STORABLE for x in (*node.inputs, *node.types)),
+    lambda node: all(type.dtype in STORABLE for x in (*node.inputs, node) for type in x.types),
 )
 
 _SIZE_OPS = {

@@ -65,7 +65,7 @@ def _graphs(op: Operation, name: str) -> list[FuncGraph]:
 
 @interprets("PartitionedCall", "StatefulPartitionedCall")
 def _(frame: Frame, op: Operation, inputs: list[Value]) -> list[Value]:
-    return frame.call(*_graphs(op, "f"), inputs)
+    return frame.call(_graphs(op, "f")[0], inputs)
 
 
 def _arrays(frame: Frame, graph: FuncGraph, arguments: list[Value]) -> list[Array]:

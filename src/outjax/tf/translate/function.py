@@ -59,7 +59,7 @@ class Translation:
         return with_own_gradients(self.graph, self._run, fallback)
 
     def _run(self, frame: Frame, weights: Sequence[Array], inputs: Sequence[Array]) -> list[Array]:
-        is_wide = self._is_wide and not jax.config.jax_enable_x64
+        is_wide = self._is_wide and not jax.enable_x64.value
         with (
             jax.enable_x64(True) if is_wide else contextlib.nullcontext(),
             jax.numpy_rank_promotion("allow"),

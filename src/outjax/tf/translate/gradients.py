@@ -182,6 +182,8 @@ def _jvp_of_perturbed(function: Callable[..., Any], primals: Any, tangents: Any)
     }
 
     def of_perturbed(changed: dict[int, Array]) -> Any:
-        return function(*tree.unflatten([changed.get(i, x) for i, x in enumerate(leaves)]))
+        return function(
+            *jax.tree.unflatten(tree, [changed.get(i, x) for i, x in enumerate(leaves)])
+        )
 
     return jax.jvp(of_perturbed, [{index: leaves[index] for index in perturbed}], [perturbed])

@@ -116,7 +116,7 @@ def _(x: Value, lengths: Value, axis: Value) -> list[Value]:
 
 @translates("Pad", "PadV2", raw=[1])
 def _(x: Array, amounts: Value, value: Value = None) -> Array:
-    return shapes.pad(x, list(map(numbers, amounts)), value)
+    return shapes.pad(x, [(low, high) for low, high in map(numbers, amounts)], value)
 
 
 @translates("MirrorPad", raw=[1])
