@@ -5,6 +5,8 @@ pattern it runs all of them and updates docs/loading.md. It fails if any result 
 """
 
 import collections
+import functools
+import multiprocessing
 import os
 import re
 import sys
@@ -89,15 +91,17 @@ def node_tests():
 
 
 def main(pattern=""):
-    counts = collections.Counter()
-    with tempfile.TemporaryDirectory() as folder:
-        for case in node_tests():
-            if re.search(pattern, case.name):
-                verdict = "left out" if is_left_out(case.model) else outcome(case, folder)
-                counts[verdict] += 1
-                if verdict not in ("pass", "left out"):
-                    print(verdict, case.name, flush=True)
-    counted = counts.total() - counts["left out"]
+    chosen = [case for case in node_tests() if re.search(pattern, case.name)]
+    cases = [case for case in chosen if not is_left_out(case.model)]
+    counts = collections.Counter({"left out": len(chosen) - len(cases)})
+    workers = multiprocessing.get_context("spawn").Pool(min(os.cpu_count(), 8))
+    with tempfile.TemporaryDirectory() as folder, workers:
+        verdicts = workers.imap(functools.partial(outcome, folder=folder), cases, 8)
+        for case, verdict in zip(cases, verdicts):
+            counts[verdict] += 1
+            if verdict != "pass":
+                print(verdict, case.name, flush=True)
+    counted = len(cases)
     columns = {
         "onnx": onnx.__version__,
         "Left out": counts["left out"],

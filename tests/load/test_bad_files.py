@@ -2,7 +2,6 @@
 
 import zipfile
 
-import flatbuffers
 import jax.numpy as jnp
 import numpy as np
 import onnx
@@ -13,6 +12,7 @@ import outjax
 from outjax.interpreting.files import MAX_NESTING
 from outjax.loading import describe
 from tests.load.onnx_models import parse, write
+from tests.load.tflite_models import write_tflite
 from tests.support import normal
 
 SCALED = "g (float[4] x) => (float[4] y) { y = Mul(x, w) }"
@@ -165,10 +165,7 @@ def test_functions_cannot_multiply_without_bound(tmp_path):
 def edited_tflite(folder, contents, edit):
     model = schema.ModelT.InitFromPackedBuf(contents)
     edit(model)
-    builder = flatbuffers.Builder()
-    builder.Finish(model.Pack(builder), b"TFL3")
-    (folder / "edited.tflite").write_bytes(builder.Output())
-    return folder / "edited.tflite"
+    return write_tflite(folder, model)
 
 
 def test_a_tflite_tensor_with_a_false_size(tmp_path, exported):

@@ -94,6 +94,17 @@ def test_shape_arithmetic_and_sentinels_keep_free_sizes(tmp_path):
     )
 
 
+def test_a_sentinel_beside_a_traced_bound(tmp_path):
+    text = """
+    g (float[4, 3] x, int64[1] i) => (float[1, 2] y) {
+        following = Add(i, one)
+        starts = Concat <axis = 0> (i, one)
+        ends = Concat <axis = 0> (following, endless)
+        y = Slice(x, starts, ends)
+    }"""
+    assert_loads(write(tmp_path, text, one=[1], endless=[LARGEST]), normal(4, 3), np.array([2]))
+
+
 def test_a_constant_that_does_not_fit_is_an_error(tmp_path):
     path = write(tmp_path, "g (int64[2] x) => (int64[2] y) { y = Add(x, big) }", big=2**40)
     x = np.array([1, 2])

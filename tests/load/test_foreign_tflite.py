@@ -4,10 +4,10 @@ import jax
 import numpy as np
 import pytest
 import tensorflow as tf
-from ai_edge_litert.interpreter import Interpreter
 
 import outjax
 from outjax.loading import describe
+from tests.load.tflite_models import run_tflite
 from tests.support import assert_exports, assert_same, normal
 
 IMAGE = normal(1, 6, 8, 4)
@@ -25,18 +25,6 @@ def convert(folder, fn, *inputs, specs=None, **settings):
     path = folder / "model.tflite"
     path.write_bytes(converter.convert())
     return path
-
-
-def run_tflite(path, *inputs):
-    interpreter = Interpreter(str(path))
-    for detail, x in zip(interpreter.get_input_details(), inputs, strict=True):
-        interpreter.resize_tensor_input(detail["index"], x.shape)
-    interpreter.allocate_tensors()
-    for detail, x in zip(interpreter.get_input_details(), inputs):
-        interpreter.set_tensor(detail["index"], x)
-    interpreter.invoke()
-    outputs = [interpreter.get_tensor(y["index"]) for y in interpreter.get_output_details()]
-    return [y.astype(jax.dtypes.canonicalize_dtype(y.dtype)) for y in outputs]
 
 
 def images(x):

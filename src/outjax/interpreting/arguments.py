@@ -52,7 +52,7 @@ def _match(tree: Any, argument: Any, found: dict[int, Any], where: str) -> None:
 def _to_port(argument: Any, port: Port) -> Value:
     if isinstance(argument, jax.Array):
         is_key = jnp.issubdtype(argument.dtype, jax.dtypes.prng_key)
-        x = jax.random.key_data(argument) if is_key else argument
+        x: Value = jax.random.key_data(argument) if is_key else argument
     else:
         traced = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(argument))
         x = jnp.asarray(argument) if traced else np.asarray(argument)
@@ -103,7 +103,7 @@ def check_free_sizes(signature: Signature, shapes: Sequence[sizes.Shape]) -> Non
     if not all(map(sizes.is_static, shapes)):
         return
     scope = jax.export.SymbolicScope()
-    declared = [
+    declared: list[Any] = [
         jax.export.symbolic_shape(", ".join(map(str, port.shape)), scope=scope)
         for port in signature.inputs
     ]

@@ -173,7 +173,7 @@ class Closure:
         """The outputs that NumPy can tell from the known inputs, and `None` for the others."""
         scope = self._scope(inputs)
         for step in self.graph.steps:
-            operands = [scope.get(key) for key in step.reads]
+            operands: list[Value] = [scope.get(key) for key in step.reads]
             folds = step.rule.folds and all(is_known(x) and is_small(x.shape) for x in operands)
             if folds or (step.rule.measures and all(x is not None for x in operands)):
                 scope.update(zip(step.outputs, Context(step, self, scope).apply()))

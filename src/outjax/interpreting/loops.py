@@ -21,7 +21,7 @@ _MOST_UNROLLED = 1 << 12
 
 def branch(index: Value, branches: Sequence[Callable[[], State]]) -> State:
     """Run the branch that a boolean or an integer picks."""
-    if is_known(index):
+    if not isinstance(index, jax.core.Tracer):
         return branches[int(number(index))]()
     traced = [lambda run=run: list(map(to_jax, run())) for run in branches]
     try:

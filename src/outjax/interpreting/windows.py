@@ -57,8 +57,11 @@ def as_floats(before: Dim, after: Dim) -> tuple[Any, Any, Value]:
     """An axis's old and new lengths as numbers, and the new positions."""
     if is_static([before, after]):
         return before, after, np.arange(after, dtype=np.float64)
-    lengths = (jnp.asarray(size, jnp.float32) for size in (before, after))
-    return *lengths, jnp.arange(after, dtype=jnp.float32)
+    return (
+        jnp.asarray(before, jnp.float32),
+        jnp.asarray(after, jnp.float32),
+        jnp.arange(after, dtype=jnp.float32),
+    )
 
 
 def whole_factor(before: Dim, after: Dim) -> int | None:

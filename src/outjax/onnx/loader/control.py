@@ -23,13 +23,12 @@ def _(condition: Value, *, then_branch: Closure, else_branch: Closure) -> loops.
 @rules.add("Loop", raw=ALL_OPERANDS)
 def _(most: Value = None, go: Value = None, *carried: Value, body: Closure) -> list[Value]:
     graph = body.graph
-    always = go is None  # the body's condition is then ignored
-    state = [np.array(0), np.array(True) if always else go.reshape(()), *carried]
+    state = [np.array(0), np.array(True) if go is None else go.reshape(()), *carried]
     most = None if most is None else saturated(most).reshape(())
 
     def step(trip: Value, go: Value, *carried: Value) -> loops.State:
         again, *results = body(trip, go, *carried)
-        return [trip + 1, go if always else again.reshape(()), *results]
+        return [trip + 1, again.reshape(()), *results]
 
     def goes_on(state: loops.State) -> Value:
         if most is None:
@@ -40,7 +39,7 @@ def _(most: Value = None, go: Value = None, *carried: Value, body: Closure) -> l
 
     # The condition stays true if the body says so whatever the trip and the state.
     again = body.foresee(None, np.array(True), *[None] * len(carried))[0]
-    steady = always or (again is not None and bool(number(again)))
+    steady = again is not None and bool(number(again))
     same = [before == after for before, after in zip(graph.inputs[2:], graph.outputs[1:])]
     loop = loops.Loop(step, state, [False, steady, *same])
     bound = jax.core.max_dim(number(most), 0) if is_known(most) else None

@@ -10,8 +10,17 @@ from jax import Array, lax
 from jax.core import Tracer
 
 from outjax.interpreting import arithmetic, shapes
-from outjax.interpreting.graphs import Context, Graph, Key, Rule, Step
-from outjax.interpreting.values import NeedsValue, Value, is_float, namespace, number, numbers
+from outjax.interpreting.graphs import ALL_OPERANDS, Context, Graph, Key, Rule, Step
+from outjax.interpreting.values import (
+    NeedsValue,
+    Value,
+    is_float,
+    namespace,
+    number,
+    numbers,
+    saturated,
+    to_jax,
+)
 from outjax.onnx.loader.table import rules
 
 
@@ -90,6 +99,22 @@ def _floor_division(graph: Graph, step: Step) -> Step | None:
     return replace(step, rule=Rule(_divide_down, folds=True), inputs=modulus.inputs)
 
 
+def _bounds(*parts: Value, axis: int) -> Value:
+    if namespace(*parts) is jnp:
+        parts = tuple(to_jax(saturated(part)) for part in parts)
+    return namespace(*parts).concatenate(parts, axis)
+
+
+def _slice_bounds(graph: Graph) -> set[Key]:
+    """The tensors that only bound slices. In them the largest int32 says what any larger does."""
+    bounds, others = set[Key](), set(graph.outputs)
+    for step in graph.steps:
+        own = set(step.inputs[1:3]) - set(step.inputs[:1]) if step.rule is rules["Slice"] else set()
+        bounds |= own
+        others |= step.reads - own
+    return bounds - others
+
+
 # By the last operator of the run, and how many inputs it has.
 _IDIOMS = [
     ("ScatterND", 3, _masked_scatter),
@@ -99,7 +124,11 @@ _IDIOMS = [
 
 
 def with_idioms_merged(graph: Graph) -> Graph:
+    bounds = _slice_bounds(graph)
+
     def merged(step: Step) -> Step:
+        if step.rule is rules["Concat"] and bounds.issuperset(step.outputs):
+            return replace(step, rule=Rule(_bounds, folds=True, raw=ALL_OPERANDS, affine=True))
         for operator, count, match in _IDIOMS:
             if step.rule is rules[operator] and len(step.inputs) == count:
                 return match(graph, step) or step

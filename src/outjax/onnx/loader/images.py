@@ -34,16 +34,19 @@ class Window(NamedTuple):
     def over(
         cls,
         sizes: Sequence[Dim],
-        shape: Ints,
-        strides: Ints,
-        dilations: Ints,
-        pads: Ints,
+        kernel_shape: Ints,
+        strides: Ints = (),
+        dilations: Ints = (),
+        pads: Ints = (),
         auto_pad: str = "NOTSET",
     ) -> "Window":
-        rank = len(shape)
+        rank = len(kernel_shape)
         pads = pads if pads and auto_pad != "VALID" else [0] * 2 * rank
         window = cls(
-            shape, strides or [1] * rank, dilations or [1] * rank, list(zip(pads, pads[rank:]))
+            kernel_shape,
+            strides or [1] * rank,
+            dilations or [1] * rank,
+            list(zip(pads, pads[rank:])),
         )
         if auto_pad.startswith("SAME"):
             same = map(windows.same_padding, sizes, window.extents, window.strides)
@@ -85,19 +88,8 @@ class Window(NamedTuple):
 
 
 @rules.add("Conv")
-def convolve(
-    x: Array,
-    kernel: Array,
-    bias: Value = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Array:
-    window = Window.over(x.shape[2:], kernel.shape[2:], strides, dilations, pads, auto_pad)
+def convolve(x: Array, kernel: Array, bias: Value = None, *, group: int = 1, **moves: Any) -> Array:
+    window = Window.over(x.shape[2:], **{**moves, "kernel_shape": kernel.shape[2:]})
     y = lax.conv_general_dilated(
         x, kernel, window.strides, window.padding, None, window.dilations, None, group
     )

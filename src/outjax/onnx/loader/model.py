@@ -35,7 +35,7 @@ for _family in (
 
 _OUR_DOMAIN = "outjax"
 _NOT_DETERMINISTIC = {"Bernoulli"}
-_CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32}
+_CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_ints": np.int64}
 
 
 class _Place(NamedTuple):
@@ -192,7 +192,7 @@ def _defined_by_onnx(node: onnx.NodeProto, place: _Place) -> Any:
     """The schema of an operator that the standard defines in terms of others."""
     domain = "" if node.domain == "ai.onnx" else node.domain
     try:
-        schema = onnx.defs.get_schema(node.op_type, place.opsets.get(domain, 1), domain)
+        schema: Any = onnx.defs.get_schema(node.op_type, place.opsets.get(domain, 1), domain)
     except (onnx.defs.SchemaError, TypeError):
         return None
     has_definition = schema.has_function or schema.has_context_dependent_function
@@ -257,5 +257,5 @@ def load_onnx(path: Path) -> LoadedFunction:
     name, signature, is_ours = read_signature(model)
     gradient = _gradient(compiler, main, signature, place) if signature.gradient else None
     refuse_operators(compiler.unsupported)
-    entry = Entry(signature, _closed(main).run, gradient and gradient.run, is_ours)
+    entry = Entry(signature, _closed(main).run, gradient.run if gradient else None, is_ours)
     return LoadedFunction(path, {name: entry}, compiler.weights)

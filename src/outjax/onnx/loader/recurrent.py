@@ -123,7 +123,8 @@ def _recurrence(
     linear_before_reset: int = 0,
 ) -> State:
     if layout:
-        x, h, c = (None if part is None else part.swapaxes(0, 1) for part in (x, h, c))
+        x = x.swapaxes(0, 1)
+        h, c = (None if part is None else part.swapaxes(0, 1) for part in (h, c))
     directions, defaults = w.shape[0], _DEFAULT_ACTIVATIONS[kind]
     functions = _activations(
         activations or defaults * directions, activation_alpha, activation_beta

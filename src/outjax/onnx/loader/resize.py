@@ -149,7 +149,10 @@ def _resize(
 def _filtered(
     x: Array, axis: int, sources: Value, mode: str, shrink: float, a: float, exclude_outside: bool
 ) -> Array:
-    kernels = {"linear": (windows.triangle, 1), "cubic": (functools.partial(windows.cubic, a=a), 2)}
+    kernels: dict[str, tuple[Any, int]] = {
+        "linear": (windows.triangle, 1),
+        "cubic": (functools.partial(windows.cubic, a=a), 2),
+    }
     kernel, reach = kernels[mode]
     return windows.interpolate(
         x, axis, sources, lambda d: kernel(d * shrink), math.ceil(reach / shrink), exclude_outside

@@ -80,7 +80,7 @@ def _(shape: Value, *, value: Value = None) -> Value:
 
 @rules.add("EyeLike", raw=(0,))
 def _(x: Value, *, dtype: int = 0, k: int = 0) -> Array:
-    return jnp.eye(*x.shape, k, canonical(dtype_of_code(dtype) if dtype else x.dtype))
+    return jnp.eye(x.shape[0], x.shape[1], k, canonical(dtype_of_code(dtype) if dtype else x.dtype))
 
 
 @rules.add("Trilu", raw=(1,))

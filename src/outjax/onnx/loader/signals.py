@@ -1,5 +1,7 @@
 """Fourier transforms. A complex number is a last axis of two."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -42,7 +44,7 @@ def _(
 ) -> Array:
     default = -2 if context.step.details >= 20 else 1
     along = range(x.ndim)[default if axis is None else number(axis)]
-    transforms = [[_fft, jnp.fft.rfft], [jnp.fft.ifft, jnp.fft.irfft]]
+    transforms: Any = [[_fft, jnp.fft.rfft], [jnp.fft.ifft, jnp.fft.irfft]]
     count = None if length is None else number(length)
     return _parts(transforms[inverse][onesided](_joined(x), count, along), x)
 

@@ -1,7 +1,6 @@
 """Convolutions, pools and resizing. The layout is batch, space, channels."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -58,35 +57,6 @@ def _(x: Array, kernel: Array, bias: Value = None, **window: int) -> Array:
 
 
 def _transposed(
-    shape: Value, kernel: Array, x: Array, padding: int, strides: Sequence[int]
-) -> Array:
-    """The kernel's axes are space, inputs, outputs."""
-    amounts = []
-    for size, length, extent, stride in zip(x.shape[1:], numbers(shape)[1:], kernel.shape, strides):
-        low = windows.same_padding(length, extent, stride)[0] if _PADDINGS[padding] == "SAME" else 0
-        amounts.append((extent - 1 - low, length + low - (size - 1) * stride - 1))
-    flipped, ones = jnp.flip(kernel, range(len(strides))), [1] * len(strides)
-    return lax.conv_general_dilated(x, flipped, ones, amounts, strides, None, _LAYOUTS[x.ndim])
-
-
-@rules.add("TRANSPOSE_CONV", static=(0,))
-def _(
-    shape: Value,
-    kernel: Array,
-    x: Array,
-    bias: Value = None,
-    *,
-    padding: int = 0,
-    stride_h: int = 1,
-    stride_w: int = 1,
-) -> Array:
-    return _biased(
-        _transposed(shape, kernel.transpose(1, 2, 3, 0), x, padding, (stride_h, stride_w)), bias
-    )
-
-
-@rules.add("CONV_3D_TRANSPOSE", static=(0,))
-def _(
     shape: Value,
     kernel: Array,
     x: Array,
@@ -97,7 +67,23 @@ def _(
     stride_h: int = 1,
     stride_w: int = 1,
 ) -> Array:
-    return _biased(_transposed(shape, kernel.mT, x, padding, (stride_d, stride_h, stride_w)), bias)
+    """The kernel's axes are space, outputs, inputs."""
+    strides = (stride_d, stride_h, stride_w)[5 - x.ndim :]
+    amounts = []
+    for size, length, extent, stride in zip(x.shape[1:], numbers(shape)[1:], kernel.shape, strides):
+        low = windows.same_padding(length, extent, stride)[0] if _PADDINGS[padding] == "SAME" else 0
+        amounts.append((extent - 1 - low, length + low - (size - 1) * stride - 1))
+    flipped, ones = jnp.flip(kernel.mT, range(len(strides))), [1] * len(strides)
+    y = lax.conv_general_dilated(x, flipped, ones, amounts, strides, None, _LAYOUTS[x.ndim])
+    return _biased(y, bias)
+
+
+rules["CONV_3D_TRANSPOSE"] = Rule(_transposed, static=(0,))
+
+
+@rules.add("TRANSPOSE_CONV", static=(0,))
+def _(shape: Value, kernel: Array, *others: Value, **window: int) -> Array:
+    return _transposed(shape, kernel.transpose(1, 2, 0, 3), *others, **window)
 
 
 def _pool(

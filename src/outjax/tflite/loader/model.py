@@ -137,7 +137,8 @@ class _Compiler:
         return np.broadcast_to(np.zeros((), dtype), shape)
 
     def _add(self, steps: list[Step], operator: Any, tensors: Any, depth: int) -> None:
-        name, options = self._file.operator_name(operator), {}
+        name = self._file.operator_name(operator)
+        options: dict[str, Any] = {}
         rule = rules[name]
         for option, value in _options(operator).items():
             if option.endswith("_subgraph_index"):
