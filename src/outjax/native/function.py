@@ -10,10 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from outjax.errors import UsageError
+from outjax.errors import UsageError, require
 from outjax.native import arguments, calling, internals
 from outjax.native.arguments import ArgumentTypeError, Statics
-from outjax.native.machine import host
 from outjax.native.routes import Explanation, Route, plan_route
 
 
@@ -35,7 +34,7 @@ def jit(
         )
     if not callable(fn):
         raise ArgumentTypeError(f"outjax.jit takes a function, not a {type(fn).__name__}.")
-    host()
+    require("llvmlite", "jit")
     function = _Function(fn, Statics.of(fn, static_argnums, static_argnames))
     wrapper = functools.update_wrapper(function.dispatcher(), fn, updated=())
     vars(wrapper).update(explain=function.explain, __reduce_ex__=function.reduce)
