@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,14 +56,20 @@ class Assembler:
         self.arrays = {name: data.array for data, name in shared.constants.items()}
         self.functions: dict[bytes, onnx.FunctionProto] = {}
         self.weights: dict[str, np.ndarray] = {}
+        self._stored: dict[tuple, str] = {}
         self.operators: Counter[str] = Counter()
         self.opsets = [helper.make_opsetid("", shared.opset)]
 
-    def model(self, main: Body, name: str, output_names: Sequence[str]) -> onnx.ModelProto:
-        """Weights are listed in `self.weights`, to be added by `store`."""
-        main.calls[:0] = self._tie({name: self.arrays[name] for name in _prune(main)})
+    def model(
+        self, name: str, main: Body, ports: Sequence[str], uncalled: Mapping[str, tuple[Body, list]]
+    ) -> onnx.ModelProto:
+        """`ports` name a body's inputs and outputs. Weights are left in `self.weights`."""
+        for body in (main, *(body for body, _ in uncalled.values())):
+            body.calls[:0] = self._tie(_prune(body), is_main=body is main)
+        for function, (body, function_ports) in uncalled.items():
+            self._function(body, function, function_ports)
         self.operators.update(call.operator for call in _calls(main))
-        graph = self._graph(main, name, dict(zip(main.outputs, output_names)))
+        graph = self._graph(main, name, dict(zip([*main.inputs, *main.outputs], ports)))
         own = [helper.make_opsetid(FUNCTION_DOMAIN, 1)] if self.functions else []
         for function in self.functions.values():
             function.opset_import.extend(self.opsets + own)
@@ -75,27 +81,23 @@ class Assembler:
             producer_name="outjax",
         )
 
-    def _tie(self, used: Mapping[str, np.ndarray]) -> list[Call]:
+    def _tie(self, used: Iterable[str], is_main: bool) -> list[Call]:
         """Store a weight once, and make its transposed uses from it when the file loads."""
-        stored: dict[tuple, str] = {}
         transposes = []
-        for name, array in used.items():
+        for name in used:
+            array = self.arrays[name]
             axes = _axes_by_stride(array)
-            memory = (
-                array.ctypes.data,
-                array.dtype,
-                *((array.shape[n], array.strides[n]) for n in axes),
-            )
-            first = stored.setdefault(memory, name)
-            if first == name or array.nbytes <= _SMALL_BYTES or name in self.weights:
-                self.weights[name] = array
-            else:
-                source = dict(zip(axes, _axes_by_stride(used[first])))
+            layout = tuple((array.shape[axis], array.strides[axis]) for axis in axes)
+            first = self._stored.setdefault((array.ctypes.data, array.dtype, layout), name)
+            if first != name and array.nbytes > _SMALL_BYTES:
+                source = dict(zip(axes, _axes_by_stride(self.arrays[first])))
                 attrs = {"perm": [source[axis] for axis in range(array.ndim)]}
                 transposes.append(Call("Transpose", [first], [name], attrs, f"{name}/tied"))
+            elif is_main or array.nbytes > _SMALL_BYTES:
+                self.weights[name] = array
         return transposes
 
-    def function(self, body: Body, name: str, ports: Sequence[str] = ()) -> tuple[str, list[str]]:
+    def _function(self, body: Body, name: str, ports: Sequence[str] = ()) -> tuple[str, list[str]]:
         """Define a function, and give its name and the outer values that it takes after its own.
 
         Without `ports` its values get neutral names, so that equal definitions are stored once.
@@ -109,9 +111,7 @@ class Assembler:
         ]
         body = dataclasses.replace(body, calls=literals + body.calls)
         names = dict(zip([*body.inputs, *body.outputs], ports))
-        if ports:
-            self.weights.update({x: self.arrays[x] for x in extra})
-        else:
+        if not ports:
             inner = [x for call in _calls(body) for sub in _subgraphs(call) for x in sub.inputs]
             made = [x for call in _calls(body) for x in (call.name, *call.outputs)]
             names = {x: f"v{n}" for n, x in enumerate([*body.inputs, *extra, *inner, *made])}
@@ -129,7 +129,7 @@ class Assembler:
     def _node(self, call: Call, names: Mapping[str, str]) -> onnx.NodeProto:
         operator, inputs, domain = call.operator, list(call.inputs), None
         if call.function:
-            operator, extra = self.function(call.function, operator)
+            operator, extra = self._function(call.function, operator)
             inputs, domain = inputs + extra, FUNCTION_DOMAIN
         attrs = {
             key: self._graph(value, key, names) if isinstance(value, Body) else value

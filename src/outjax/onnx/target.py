@@ -30,6 +30,10 @@ def _refuse_signed_nan(function: Function) -> None:
         raise UnsupportedOpError.listing([Problem(cause, ranking.source, remedy)])
 
 
+def _ports(function: Function) -> list[str]:
+    return [port.name for port in function.signature.inputs + function.signature.outputs]
+
+
 class OnnxTarget(Target):
     def __init__(self, opset: int = 23) -> None:
         if opset not in OPSETS:
@@ -42,13 +46,10 @@ class OnnxTarget(Target):
         main, *others = functions
         self._uncalled = {function.name for function in others}
         shared = Shared(self.support, self.opset)
-        bodies = [self._body(shared, function) for function in functions]
+        body = self._body(shared, main)
+        uncalled = {other.name: (self._body(shared, other), _ports(other)) for other in others}
         assembler = Assembler(shared)
-        for function, body in zip(others, bodies[1:]):
-            ports = function.signature.inputs + function.signature.outputs
-            assembler.function(body, function.name, [port.name for port in ports])
-        outputs = [port.name for port in main.signature.outputs]
-        model = assembler.model(bodies[0], main.title or main.name, outputs)
+        model = assembler.model(main.title or main.name, body, _ports(main), uncalled)
         metadata = write_metadata({function.name: function.signature for function in functions})
         model.metadata_props.add(key=METADATA_KEY, value=metadata)
         return Written(assembler.operators, store(model, assembler.weights, path))

@@ -33,6 +33,7 @@ def legalise(graph: Graph, support: Support, tuning: Rewrites | None = None) -> 
             break
         # Consumers are lowered before the ops that move data, since they may absorb those.
         if any(_is_plain_expansion(node, support) for node in pending):
+            expanding = LOCAL if legaliser.has_reranked else expanding
             visit = legaliser.visitor(lambda node: _is_plain_expansion(node, support))
         elif not all(node.op.has(Trait.MOVES_DATA) for node in pending):
             expanding, visit = LOCAL, legaliser.visitor(lambda n: not n.op.has(Trait.MOVES_DATA))
@@ -54,6 +55,7 @@ def _is_plain_expansion(node: Node, support: Support) -> bool:
 class _Legaliser:
     def __init__(self, support: Support) -> None:
         self.support = support
+        self.has_reranked = False
         self.accepted: set[Node] = set()
         self.refusals: dict[tuple, Refusal] = {}
 
@@ -92,6 +94,7 @@ class _Legaliser:
         if widen.is_low_precision(node):
             return widen.in_float32(b, node)
         if strategy := next(self._workable(node, depth=1), None):
+            self.has_reranked |= strategy in rank_strategies(node)
             return strategy(b, node)
         if node.op.definition:
             return expand(b, node.op.definition, *node.inputs, **node.attrs)

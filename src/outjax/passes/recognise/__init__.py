@@ -21,7 +21,8 @@ __all__ = ["near_misses", "recognise"]
 
 # Each stage looks for what the earlier ones made.
 _STAGES = (
-    statistics.RULES + norms.RULES + indexing.RULES + images.RULES + activations.RULES,
+    images.RULES,
+    statistics.RULES + norms.RULES + indexing.RULES + activations.RULES,
     attention.RULES,
     CONTRACTIONS,
     layers.RULES + recurrent.RULES,

@@ -100,6 +100,10 @@ def _conjuncts(mask: Node) -> Iterator[Node]:
 def _is_causal(mask: Node, query_axis: int, key_axis: int) -> bool:
     if set(real_axes(mask.shape)) != {query_axis, key_axis}:
         return False
+    if mask.op is ops.transpose or is_unit_reshape(mask):
+        [inner] = mask.inputs
+        source = mask.attrs.get("order") or dict(zip(real_axes(mask.shape), real_axes(inner.shape)))
+        return _is_causal(inner, source[query_axis], source[key_axis])
     if mask.op is CONSTANT:
         square = np.moveaxis(mask.array, (query_axis, key_axis), (0, 1)).squeeze()
         return bool((square == np.tri(*square.shape, dtype=bool)).all())

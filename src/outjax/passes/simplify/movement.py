@@ -25,11 +25,18 @@ def _reshape(b: Builder, node: Node) -> Node | None:
     [x] = node.inputs
     if x.op is ops.reshape:
         return b.remake(node, x.inputs[0])
-    if x.op is ops.broadcast:
-        shape = carried_shape(x.inputs[0].shape, x.shape, node.shape)
-        if shape is not None:
-            return b(ops.broadcast, reshaped(b, x.inputs[0], shape), shape=node.shape)
-    return None
+    # The legaliser broadcasts on few axes and then adds more, which must stay that way round.
+    return broadcast_after_reshape(b, node) if node.rank <= max(x.rank, 3) else None
+
+
+def broadcast_after_reshape(b: Builder, node: Node) -> Node | None:
+    [x] = node.inputs
+    if x.op is not ops.broadcast:
+        return None
+    shape = carried_shape(x.inputs[0].shape, x.shape, node.shape)
+    if shape is None:
+        return None
+    return b(ops.broadcast, reshaped(b, x.inputs[0], shape), shape=node.shape)
 
 
 @RULES.on(ops.broadcast)

@@ -16,8 +16,9 @@ from outjax.passes.matching import (
     transposed,
     without_units,
 )
+from outjax.passes.simplify.movement import broadcast_after_reshape
 
-RULES = Rewrites()
+RULES = Rewrites([(ops.reshape, broadcast_after_reshape)])
 _PER_AXIS = ("starts", "sizes", "strides", "padding", "shape")
 
 
