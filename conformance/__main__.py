@@ -10,6 +10,7 @@ from conformance import harnesses, support_table
 from conformance.cases import Case
 from conformance.programs import random_case
 from conformance.verdicts import TARGETS, Verdict, judge_apart
+from outjax.progress import progress
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -39,14 +40,15 @@ def _parser() -> argparse.ArgumentParser:
 def _run(
     target: str, make: Callable[[Any], Case], keys: Sequence[Any], options: argparse.Namespace
 ) -> list[Verdict]:
-    def run_one(key: Any) -> Verdict:
-        verdict = judge_apart(target, make, key, options.timeout)
-        if verdict.outcome != "passed":
-            print(f"{target} {verdict.outcome} {key}: {verdict.detail}", flush=True)
-        return verdict
-
-    with ThreadPoolExecutor(options.jobs) as pool:
-        return list(pool.map(run_one, keys))
+    verdicts = []
+    with ThreadPoolExecutor(options.jobs) as pool, progress(target, len(keys)) as advance:
+        judged = pool.map(lambda key: judge_apart(target, make, key, options.timeout), keys)
+        for key, verdict in zip(keys, judged):
+            if verdict.outcome != "passed":
+                print(f"{target} {verdict.outcome} {key}: {verdict.detail}", flush=True)
+            verdicts.append(verdict)
+            advance(1)
+    return verdicts
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

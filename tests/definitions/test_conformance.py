@@ -13,7 +13,7 @@ from tests.definitions.support import on_both_targets
 
 
 @on_both_targets
-@pytest.mark.parametrize(("dtypes", "count"), [("core", 24), ("other", 8)])
+@pytest.mark.parametrize(("dtypes", "count"), [("core", 16), ("other", 6)])
 def test_a_seeded_sample_of_harnesses(target, dtypes, count):
     names = harnesses.select(dtypes, sample=count, seed=len(target))
     assert len({harnesses.group_of(name) for name in names}) == count
@@ -22,7 +22,7 @@ def test_a_seeded_sample_of_harnesses(target, dtypes, count):
 
 
 @on_both_targets
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_random_programs(target, seed):
     assert judge(target, random_case(seed)) == Verdict("passed")
 

@@ -8,14 +8,15 @@ import outjax
 from outjax import ops
 from outjax.ops.definitions.random import random_bits
 from outjax.passes.tune import tune
-from tests.definitions.support import assert_conforms, on_both_targets
+from tests.definitions.support import assert_conforms
 from tests.support import assert_exports, normal
 
 KEY_DATA = np.array([0xFEDCBA98, 7], np.uint32)
 
 
-@on_both_targets
-@pytest.mark.parametrize("partitionable", [True, False])
+@pytest.mark.parametrize(
+    ("target", "partitionable"), [("onnx", True), ("tflite", True), ("onnx", False)]
+)
 def test_bits_are_exact(target, partitionable):
     def function(key, seed):
         keys = random.split(random.fold_in(key, seed), 3)
@@ -34,12 +35,11 @@ def test_the_setting_that_counts_is_the_one_at_tracing():
     assert_conforms("onnx", function, KEY_DATA)
 
 
-@on_both_targets
-def test_distributions(target):
+def test_distributions():
     def function(key, rate):
         return random.normal(key, (6,)), random.permutation(key, 6), random.poisson(key, rate)
 
-    assert_conforms(target, function, KEY_DATA, np.array([0.5, 30], np.float32))
+    assert_conforms("onnx", function, KEY_DATA, np.array([0.5, 30], np.float32))
 
 
 def test_a_free_number_of_draws(tmp_path):

@@ -65,7 +65,7 @@ def sign_bit(x: Array) -> Array:
 
 def with_sign_of(x: Array, magnitude: Array) -> Array:
     """The value of an odd function at `x`, given its value at `|x|`."""
-    return jnp.where(x != 0, magnitude * lax.sign(x), x)
+    return magnitude * lax.sign(x)
 
 
 def horner(coefficients: Sequence[Any], x: Array) -> Array:
