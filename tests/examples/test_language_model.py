@@ -1,5 +1,6 @@
 import json
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -49,8 +50,9 @@ def folder(tmp_path_factory):
 
 def test_decoding_from_the_cache_equals_reading_the_whole_prompt(folder):
     model, prompt = language_model.Llama(folder, context=8), np.int32([[3, 1, 4, 1, 5]])
-    _, *cache = model.prefill(prompt[:, :4])
-    assert_same(model.decode(prompt[:, 4:], 4, *cache), model.prefill(prompt))
+    prefill, decode = jax.jit(model.prefill), jax.jit(model.decode)
+    _, *cache = prefill(prompt[:, :4])
+    assert_same(decode(prompt[:, 4:], 4, *cache), prefill(prompt))
 
 
 def test_both_runtimes_give_jax_tokens_from_one_copy_of_the_weights(folder, tmp_path, capsys):

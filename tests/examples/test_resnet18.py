@@ -1,3 +1,5 @@
+import sys
+
 import huggingface_hub
 import numpy as np
 import onnx
@@ -15,7 +17,9 @@ CATS = range(281, 286)  # ImageNet's classes, from tabby to Egyptian
 def run(capsys, *arguments):
     """The largest error and the top class that the example prints for each runtime."""
     resnet18.main([str(argument) for argument in arguments])
-    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-3:]]
+    rows = [
+        line.split() for line in capsys.readouterr().out.rpartition("top class\n")[2].splitlines()
+    ]
     return {row[0]: (float(row[-2]), int(row[-1])) for row in rows}
 
 
@@ -50,6 +54,8 @@ def test_without_a_network_it_offers_the_built_in_model(tmp_path, capsys, monkey
     with pytest.raises(SystemExit, match=r"(?s)Cannot download.*--built-in"):
         resnet18.main(["--out", str(tmp_path)])
 
+    monkeypatch.setitem(sys.modules, "ai_edge_litert", None)  # as on the base install
     errors, classes = np.transpose(list(run(capsys, "--built-in", "--out", tmp_path).values()))
     assert errors.max() < 1e-4
     assert len(set(classes)) == 1
+    assert [file.name for file in tmp_path.iterdir()] == ["resnet18.onnx"]

@@ -40,9 +40,14 @@ def cnn(x):
     return jnp.mean(jax.nn.relu(x), (1, 2)) @ weight(64, 256) + normal(256) / 10
 
 
-def scanned_layers(x):
-    layers = weight(40, 96, 96) * 40**0.5
-    return jax.lax.scan(lambda x, w: (x + jnp.tanh(x @ w) / 8, None), x, layers)[0]
+def looped_layers(x):
+    layers = weight(12, 96, 96) * 12**0.5
+
+    def layer(state):
+        i, x = state
+        return i + 1, x + jnp.tanh(x @ layers[i]) / 4
+
+    return jax.lax.while_loop(lambda s: (s[0] < 12) & (s[1].max() < 100), layer, (0, x))[1]
 
 
 def masked_attention(x):
@@ -59,7 +64,7 @@ def reused_weight(x):
 
 MODELS = {
     cnn: (2, 12, 12, 16),
-    scanned_layers: (4, 96),
+    looped_layers: (4, 96),
     masked_attention: (32, 192),
     reused_weight: (4, 256),
 }
