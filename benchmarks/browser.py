@@ -8,16 +8,18 @@ import sys
 import tempfile
 from pathlib import Path
 
-import jax
-
 import outjax
 from benchmarks.chromium import BACKENDS, chromium, load_model, open_module, run_model, served
 from benchmarks.runners import describe_machine
 from benchmarks.tables import publish, table
 from benchmarks.workloads import WORKLOADS
-from outjax.check import compare
+from outjax.check import Checker
+from outjax.errors import MismatchError, OutjaxError
+from outjax.target import Target
 from outjax.web.placement import place
 from outjax.web.runtime import PACKAGE
+
+_DIFFERS = "**differs**"
 
 # The median of up to 15 runs, or as many as fit half a second. The inputs are the last run's.
 _TIME = """async () => {
@@ -31,36 +33,47 @@ _TIME = """async () => {
 }"""
 
 
-def measure(page, backend, args, expected):
-    """The table's cells for one back end, and whether its results are JAX's."""
+class InBrowser(Target):
+    """Lets the export's own check judge the model that a page has loaded."""
+
+    def __init__(self, page):
+        self.page = page
+
+    def write(self, functions, path):
+        raise OutjaxError("The page has one model, so no op can be singled out.")
+
+    def run(self, path, function, inputs):
+        return run_model(self.page, inputs)
+
+
+def measure(page, backend, site, function):
+    """The table's cells for one back end."""
     load_model(page, backend)
-    results = [compare(*pair) for pair in zip(run_model(page, args), expected, strict=True)]
-    problem = next((problem for _, problem in results if problem), None)
-    error = max(error for error, _ in results)
-    verdict = f"**differs**: {problem}" if problem else f"{error:.0e}" if error else "exact"
-    return [verdict, f"{page.evaluate(_TIME):.1f}"], problem is None
+    try:
+        error = Checker(InBrowser(page), site).check(function)
+    except MismatchError as mismatch:
+        print(str(mismatch).splitlines()[0], file=sys.stderr)
+        return [_DIFFERS, ""]
+    return [f"{error:.0e}" if error else "exact", f"{page.evaluate(_TIME):.1f}"]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(WORKLOADS))
     names = parser.parse_args().names
-    rows, all_match = [], True
+    rows = []
     with tempfile.TemporaryDirectory() as scratch, chromium() as browser:
         site, page = Path(scratch, "site"), browser.new_page()
         for name in names or WORKLOADS:
-            fn, args = WORKLOADS[name]()
-            outjax.export(fn, args, site, format="web", runtime="npm", check=False)
-            expected = jax.tree.leaves(jax.jit(fn)(*args))
+            program = outjax.trace(*WORKLOADS[name]())
+            program.save(site, format="web", runtime="npm", check=False)
             places = place(site / "model.onnx")
             on_cpu = places.without_kernel.total() + places.spared.total()
             row = [f"`{name}`", f"{places.on_webgpu} of {places.on_webgpu + on_cpu}"]
             with served(site) as url:
                 open_module(page, url)
                 for backend in BACKENDS:
-                    cells, matches = measure(page, backend, args, expected)
-                    row += cells
-                    all_match &= matches
+                    row += measure(page, backend, site, program._functions[0])
             print(*row, sep="  ", file=sys.stderr)
             rows.append(row)
         setting = f"{describe_machine()} Chromium {browser.version}, {PACKAGE}."
@@ -68,7 +81,7 @@ def main():
     if not names:
         results = table(["Workload", "Ops on WebGPU", *columns], rows)
         publish("web.md", "browser", f"{results}\n\n{setting}")
-    return 0 if all_match else 1
+    return int(any(_DIFFERS in row for row in rows))
 
 
 if __name__ == "__main__":

@@ -36,6 +36,8 @@ def bar_heights(page):
 def test_bincount_follows_edits(page, publish, backend):
     url, report = publish(histogram, (IDS,), shapes="n")
     assert "Every op stays on WebGPU." in report.notes
+    # Enough cores for the runtime to start its worker threads.
+    page.add_init_script("Object.defineProperty(navigator, 'hardwareConcurrency', {value: 4})")
     page.goto(f"{url}?backend={backend}")
     values, field = output(page, "output").locator(".values"), page.get_by_label("ids", exact=True)
     expect(values).to_have_text("[2, 1, 0]")
