@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from outjax.errors import UsageError
-from outjax.frontend import boundary, import_jaxpr
+from outjax.errors import TraceError, UsageError
+from outjax.frontend import boundary, import_jaxpr, modules
 from outjax.frontend.boundary import Leaf
 from outjax.frontend.mistakes import explained
 from outjax.frontend.shapes import resolve_shapes, spread_specs
@@ -64,7 +64,7 @@ def trace_function(
     seen: dict[str, Any] = {}
 
     def call(*arrays: Any) -> list[Any]:
-        result = fn(*tree.unflatten([leaf.unpack(x) for leaf, x in zip(leaves, arrays)]))
+        result = traced(*tree.unflatten([leaf.unpack(x) for leaf, x in zip(leaves, arrays)]))
         derived, results = boundary.output_names(result), jax.tree.leaves(result)
         outputs = [Leaf.of(_as_value(y), f"The result {n}") for y, n in zip(results, derived)]
         if not seen:
@@ -72,7 +72,16 @@ def trace_function(
             seen.update(tree=boundary.describe_tree(result, itertools.count()))
         return [leaf.pack(_as_value(y)) for leaf, y in zip(outputs, results)]
 
-    graph = _graph_of(call, [leaf.type for leaf in leaves])
+    traced, types = fn, [leaf.type for leaf in leaves]
+    try:
+        graph = _graph_of(call, types)
+    except TraceError as error:
+        if not modules.only_counts_keys(fn, error.__cause__):
+            raise
+        traced = modules.on_a_copy(fn, error)
+        graph = _graph_of(call, types)
+        if any(node.op.name.startswith(("random_", "raw_bits")) for node in graph.walk()):
+            raise  # the file would make the same draws at every call
     if not graph.outputs:
         raise UsageError("The function returns no arrays, so there is nothing to export.")
     kept = list(range(len(leaves))) if keep_unused else _needed_inputs(graph)

@@ -183,6 +183,12 @@ def test_a_mistake_gets_a_short_error_and_leaves_the_earlier_file(fn, options, p
     assert [(file, file.read_text()) for file in path.parent.iterdir()] == [(path, "earlier")]
 
 
+def test_a_module_that_only_counts_its_keys_exports(path):
+    model = nnx.RNN(nnx.GRUCell(3, 4, rngs=nnx.Rngs(0)))
+    outjax.export(model, X[None], path)
+    assert_same(runner.run_file(path, [X[None]]), model(X[None]))
+
+
 def test_an_unknown_ending_is_refused(tmp_path):
     with pytest.raises(outjax.OutjaxError, match=r"model\.pt.*\.onnx or \.tflite"):
         outjax.export(jnp.sin, X, tmp_path / "model.pt")

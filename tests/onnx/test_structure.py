@@ -75,6 +75,21 @@ def test_every_opset(opset, path):
     assert written.ir_version == onnx.helper.find_min_ir_version_for(written.opset_import)
 
 
+def test_a_loop_counter_needs_no_guards(path):
+    def shift(x):
+        return lax.fori_loop(1, 4, lambda i, y: y.at[:, i].set(y[:, i - 1] + x[:, i]), x)
+
+    assert not {"Where", "Clip", "Less"} & set(assert_exports(shift, (X,), path).operators)
+
+
+def test_a_composite_keeps_its_attributes(path):
+    scaled = lax.composite(lambda x, *, gain, name: x * gain, "my.scale")
+    assert_exports(lambda x: scaled(x, gain=0.5, name="half"), (X,), path)
+    [node] = onnx.load(path).graph.node
+    attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+    assert attributes == {"gain": 0.5, "name": b"half"}
+
+
 def test_nodes_are_named_after_the_users_code(path):
     def predict(x):
         return jnp.tanh(x)

@@ -97,7 +97,9 @@ class Assembler:
                 self.weights[name] = array
         return transposes
 
-    def _function(self, body: Body, name: str, ports: Sequence[str] = ()) -> tuple[str, list[str]]:
+    def _function(
+        self, body: Body, name: str, ports: Sequence[str] = (), attributes: Sequence[str] = ()
+    ) -> tuple[str, list[str]]:
         """Define a function, and give its name and the outer values that it takes after its own.
 
         Without `ports` its values get neutral names, so that equal definitions are stored once.
@@ -119,7 +121,7 @@ class Assembler:
             [names.get(x, x) for x in xs] for xs in ([*body.inputs, *extra], body.outputs)
         )
         nodes = [self._node(call, names) for call in body.calls]
-        proto = helper.make_function(FUNCTION_DOMAIN, name, inputs, outputs, nodes, [])
+        proto = helper.make_function(FUNCTION_DOMAIN, name, inputs, outputs, nodes, [], attributes)
         known = self.functions.setdefault(proto.SerializeToString(), proto)
         taken = {other.name for other in self.functions.values() if other is not proto}
         while known is proto and proto.name in taken:
@@ -129,7 +131,7 @@ class Assembler:
     def _node(self, call: Call, names: Mapping[str, str]) -> onnx.NodeProto:
         operator, inputs, domain = call.operator, list(call.inputs), None
         if call.function:
-            operator, extra = self._function(call.function, operator)
+            operator, extra = self._function(call.function, operator, attributes=[*call.attrs])
             inputs, domain = inputs + extra, FUNCTION_DOMAIN
         attrs = {
             key: self._graph(value, key, names) if isinstance(value, Body) else value
@@ -137,7 +139,9 @@ class Assembler:
         }
         inputs, outputs = ([names.get(x, x) for x in xs] for xs in (inputs, call.outputs))
         name = names.get(call.name, call.name)
-        return helper.make_node(operator, inputs, outputs, name, domain=domain, **attrs)
+        node = helper.make_node(operator, inputs, outputs, name, domain=domain)
+        node.attribute.extend(helper.make_attribute(key, value) for key, value in attrs.items())
+        return node
 
     def _graph(self, body: Body, name: str, names: Mapping[str, str]) -> onnx.GraphProto:
         def described(values: Sequence[str]) -> list[Any]:

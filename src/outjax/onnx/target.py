@@ -11,13 +11,13 @@ from outjax.isolation import isolated
 from outjax.onnx import runner
 from outjax.onnx.model import Assembler, store
 from outjax.onnx.rules import support_at
+from outjax.onnx.rules.table import BITCAST_OPSET
 from outjax.onnx.writer import Body, Shared, standalone
 from outjax.passes.pipeline import prepare
 from outjax.signature import METADATA_KEY, write_metadata
 from outjax.target import Function, Target, Written
 
 OPSETS = range(18, 27)
-_BITCAST_OPSET = 26
 
 
 def _refuse_signed_nan(function: Function) -> None:
@@ -26,7 +26,7 @@ def _refuse_signed_nan(function: Function) -> None:
     floats = (x for x in function.examples if ranking and is_float(x.dtype))
     if ranking and any((np.isnan(x) & np.signbit(x)).any() for x in floats):
         cause = "An example holds a negative NaN, which top_k ranks last and this opset cannot see."
-        remedy = f"Pass opset={_BITCAST_OPSET}."
+        remedy = f"Pass opset={BITCAST_OPSET}."
         raise UnsupportedOpError.listing([Problem(cause, ranking.source, remedy)])
 
 
@@ -55,7 +55,7 @@ class OnnxTarget(Target):
         return Written(assembler.operators, store(model, assembler.weights, path))
 
     def _body(self, shared: Shared, function: Function) -> Body:
-        if self.opset < _BITCAST_OPSET:
+        if self.opset < BITCAST_OPSET:
             _refuse_signed_nan(function)
         graph = prepare(function.graph, self.support, channels_last=False)
         return standalone(shared, graph, [port.name for port in function.signature.inputs])

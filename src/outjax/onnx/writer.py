@@ -88,9 +88,18 @@ class Writer:
         if key not in self._made:
             name = self.fresh(operator)
             self._made[key] = [f"{name}:{n}" for n in range(count)]
-            function = attrs.pop("function", None)
-            self.calls.append(Call(operator, names, self._made[key], attrs, name, function))
+            self.calls.append(Call(operator, names, self._made[key], attrs, name))
         return self._made[key]
+
+    def call(
+        self, operator: str, function: Body, count: int, inputs: Sequence[Node], attrs: dict
+    ) -> list[str]:
+        name = self.fresh(operator)
+        outputs = [f"{name}:{n}" for n in range(count)]
+        self.calls.append(
+            Call(operator, [*map(self.value, inputs)], outputs, attrs, name, function)
+        )
+        return outputs
 
     def __call__(self, operator: str, *inputs: Node | str, **attrs: Any) -> str:
         return self.several(operator, 1, *inputs, **attrs)[0]

@@ -129,6 +129,8 @@ def _cost(x: Term, y: Term, result: str) -> tuple[float, bool]:
     lengths, labels = x.lengths | y.lengths, batch + rows + columns
     shape = tuple(lengths[label] for label in labels)
     reordered = reorders(shape, [labels.index(label) for label in result])
+    if is_constant(y.node) and not batch and not x.cost_of(rows + summed):
+        return -1, False  # a layer; under vmap its result's transpose soon cancels
     # Runtimes read the right-hand matrix transposed at little cost.
     right = min(y.cost_of(batch + summed + columns), y.cost_of(batch + columns + summed))
     copied = x.cost_of(batch + rows + summed) + right + (estimated_size(shape) if reordered else 0)

@@ -7,6 +7,7 @@ from outjax.errors import Problem, Refusal, UnsupportedOpError
 from outjax.frontend import expand
 from outjax.ir import CONSTANT, INPUT, PART, Builder, Graph, Node, Rewrites, Trait, rewrite
 from outjax.ir.graph import PACK
+from outjax.ir.sizes import is_static
 from outjax.ir.types import is_complex
 from outjax.passes import widen
 from outjax.passes.complex import split_complex
@@ -98,11 +99,18 @@ class _Legaliser:
             return strategy(b, node)
         if node.op.definition:
             return expand(b, node.op.definition, *node.inputs, **node.attrs)
+        # Weights of a type that the target lacks, which were too large to fold earlier.
+        if node.op.fold and all(x.op is CONSTANT for x in node.inputs) and is_static(node.shape):
+            return b.constant(
+                node.op.fold(*(x.array for x in node.inputs), **node.attrs), node.dtype
+            )
         types = ", ".join(str(x.type) for x in node.inputs[:3])
         raise Refusal(
             f"{self.support.name} cannot compute {node.op.name}({types}):"
             f" {self.support.objection(node)}.",
-            "Use 32-bit types here." if node.data_dtype.itemsize == 8 else "Rewrite this line.",
+            "Use 32-bit types here."
+            if node.data_dtype.itemsize == 8
+            else "Compute it with other ops or types; docs/support.md lists what works.",
         )
 
     def _workable(self, node: Node, depth: int) -> Iterator[widen.Strategy]:

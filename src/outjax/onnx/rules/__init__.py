@@ -12,7 +12,8 @@ from outjax.onnx.rules import (
     reductions,
     shapes,
 )
-from outjax.onnx.rules.table import RULES, SINCE_OPSET
+from outjax.onnx.rules.table import BITCAST_OPSET, RULES, SINCE_OPSET
+from outjax.ops.definitions.numerics import is_negative, sign_bit
 from outjax.passes.support import Support
 
 _RULE_MODULES = (attention, control, elementwise, images, indexing, layers, reductions, shapes)
@@ -27,4 +28,6 @@ def support_at(opset: int) -> Support:
                 support.emitters[op][:0] = emitters
             for op, lowerings in newer.lowerings.items():
                 support.lowerings[op][:0] = lowerings
+    if opset < BITCAST_OPSET:
+        support.lowers(sign_bit)(is_negative)  # a NaN's sign cannot be read at any price
     return support

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from outjax import ops
 from outjax.ir import Graph, Node, Type, sizes
@@ -75,4 +76,12 @@ def _sizes_are_measurable(node: Node) -> bool:
 def _(out: Writer, node: Node) -> list[str]:
     body = standalone(out.shared, node.attrs["body"], [out.fresh("operand") for _ in node.inputs])
     name = re.sub(r"[^\w.]", "_", node.attrs["name"])
-    return out.several(name, len(node.types), *node.inputs, function=body)
+    # The definition has its attributes built in. They are for back ends that replace it.
+    attrs = {key: _attribute(value) for key, value in node.attrs["attributes"]}
+    return out.call(name, body, len(node.types), node.inputs, attrs)
+
+
+def _attribute(value: Any) -> Any:
+    items = value if isinstance(value, tuple) else (value,)
+    is_plain = len(set(map(type, items))) == 1 and isinstance(items[0], int | float | str)
+    return value if is_plain else str(value)

@@ -4,6 +4,7 @@ from outjax import ops
 from outjax.ir import Builder, Node, Op
 from outjax.ir.types import BOOL, F32, F64, I8, I32, I64, SIGNED, U8, U32, U64, UNSIGNED
 from outjax.onnx.rules.table import (
+    BITCAST_OPSET,
     FLOATS,
     INTEGERS,
     RULES,
@@ -71,13 +72,14 @@ def _(out: Writer, node: Node) -> str:
 
 
 @RULES.emits(
-    ops.convert, when=is_storable & requires("a standard type", lambda n: n.dtype in STORABLE)
+    ops.convert,
+    when=is_storable & requires("a result of a standard dtype", lambda n: n.dtype in STORABLE),
 )
 def _(out: Writer, node: Node) -> str:
     return out.cast(node.inputs[0], node.dtype)
 
 
-@SINCE_OPSET[26].emits(ops.bitcast, when=dtypes(I32, U32, F32, I64, U64, F64))
+@SINCE_OPSET[BITCAST_OPSET].emits(ops.bitcast, when=dtypes(I32, U32, F32, I64, U64, F64))
 def _(out: Writer, node: Node) -> str:
     return out("BitCast", *node.inputs, to=element_type(node.dtype))
 

@@ -8,6 +8,8 @@ from outjax.passes.support import Support, dtypes
 RULES = Support("ONNX")
 SINCE_OPSET: dict[int, Support] = defaultdict(lambda: Support("ONNX"))
 
+BITCAST_OPSET = 26
+
 SINGLE = (F16, F32)
 FLOATS = (*SINGLE, F64)
 INTEGERS = (*SIGNED, *UNSIGNED)

@@ -57,18 +57,16 @@ def _transpose_through_several(b: Builder, node: Node) -> Node | None:
         else:
             back = inverse(order)
             sinks = all(_is_smaller(x, lead) or _untransposes_freely(b, x, back) for x in others)
-            # An operand that is itself being transposed this way would only send it back.
-            sinks = sinks and not any(_would_return(b, lead, x) for x in others)
+            # Reusing a transpose pays for a skip round a convolution. In `x + x.T` it adds one.
+            sinks = sinks and not any(_adds_a_transpose(b, lead, x) for x in others)
         if sinks:
             return _through(b, node, order)
     return None
 
 
-def _would_return(b: Builder, lead: Node, other: Node) -> bool:
-    if other.op is ops.transpose or is_constant(other) or _is_smaller(other, lead):
-        return False
-    # Ties go to the layout of whichever was computed from the other: the later one's.
-    return lead.inputs[0].op is not CONSTANT and not _follows_layout_op(lead.inputs[0])
+def _adds_a_transpose(b: Builder, lead: Node, other: Node) -> bool:
+    is_cheap = other.op is ops.transpose or is_constant(other) or _is_smaller(other, lead)
+    return not is_cheap and not _follows_layout_op(lead.inputs[0])
 
 
 def _follows_layout_op(node: Node) -> bool:
@@ -82,7 +80,12 @@ def _transpose_through_one(b: Builder, node: Node) -> Node | None:
     x = node.inputs[0]
     if x.op is not ops.transpose or node.type is None:
         return None
-    return _through(b, node, x.attrs["order"])
+    order = x.attrs["order"]
+    # Runtimes have norm kernels for the last axes only.
+    is_norm = node.op in (ops.layer_norm, ops.rms_norm)
+    if is_norm and node.attrs["axes"] == (node.rank - 1,) != order[-1:]:
+        return None
+    return _through(b, node, order)
 
 
 @RULES.on(ops.reshape)

@@ -4,7 +4,7 @@ from outjax.ir import Graph
 from outjax.passes.contractions import CONTRACTIONS
 from outjax.passes.recognise import layers
 from outjax.passes.simplify import sweep
-from outjax.passes.tune import arithmetic, hoisting, unrolling
+from outjax.passes.tune import arithmetic, counters, hoisting, unrolling
 from outjax.passes.tune.demand import compute_only_what_is_read
 from outjax.passes.tune.weights import merge_siblings, weight_rules
 
@@ -15,6 +15,7 @@ AFTER_EXPANSION = arithmetic.RULES
 
 
 def tune(graph: Graph) -> Graph:
+    graph = sweep(graph, counters.RULES)
     reshaped_loops = sweep(graph, unrolling.RULES + hoisting.RULES)
     if reshaped_loops is not graph:
         graph = sweep(sweep(reshaped_loops, CONTRACTIONS), layers.RULES)
