@@ -9,15 +9,19 @@ from tests.definitions.support import AWKWARD, assert_conforms, on_both_targets
 from tests.support import assert_exports, assert_same, normal
 
 
-@on_both_targets
-def test_order_of_nan_zeros_ties_and_neighbours(target):
+@pytest.mark.parametrize(
+    ("name", "options", "nan"),
+    [("f.onnx", {}, np.nan), ("f.onnx", {"opset": 26}, -np.nan), ("f.tflite", {}, -np.nan)],
+)
+def test_order_of_nan_zeros_ties_and_neighbours(tmp_path, name, options, nan):
     def function(x, group):
         by_two_keys = lax.sort((group, x, jnp.arange(x.size)), num_keys=2)
         return jnp.argsort(x), by_two_keys, lax.top_k(x, x.size), lax.top_k(group, 3)
 
     largest = np.finfo(np.float32).max
-    x = np.array([*AWKWARD, -np.nan, largest, -largest, 1 + 2**-23, 1 - 2**-24], np.float32)
-    assert_conforms(target, function, x, np.resize([2**32 - 1, 0, 2**31], x.size).astype("u4"))
+    x = np.array([*AWKWARD, nan, largest, -largest, 1 + 2**-23, 1 - 2**-24], np.float32)
+    group = np.resize([2**32 - 1, 0, 2**31], x.size).astype(np.uint32)
+    assert_exports(function, (x, group), tmp_path / name, tolerance=0, **options)
 
 
 @pytest.mark.parametrize("length", [1, 6, 17])

@@ -82,3 +82,13 @@ def test_a_draw_that_depends_on_the_state_stays_in_the_scan():
         return lax.scan(step, np.uint32(0), length=5)
 
     assert_conforms("onnx", function, KEY_DATA)
+
+
+@pytest.mark.parametrize("partitionable", [True, False])
+def test_sixty_four_bits(partitionable):
+    def function(seed):
+        key = random.key(seed)
+        return random.bits(key, (3,), np.uint64), random.uniform(key, (2,), np.float64)
+
+    with jax.enable_x64(), jax.threefry_partitionable(partitionable):
+        assert_conforms("onnx", function, np.int64(-(2**40) - 5))

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -104,13 +105,15 @@ def random_bits(
 ) -> Array | tuple[Array, ...]:
     """Releases of JAX that have `num_streams` expect a tuple, even of one stream."""
     dtype = np.dtype(f"uint{bit_width}")
-    if num_streams is not None and num_streams > 1:
-        return _several_streams(keys, dtype, shape, num_streams, threefry_partitionable)
-    if threefry_partitionable:
-        first, second = _word_pairs(keys, shape)
-        bits = joined_words(first, second) if dtype == U64 else (first ^ second).astype(dtype)
-    else:
-        bits = _bits_of_stream(keys, dtype, math.prod(shape)).reshape(keys.shape[:-1] + shape)
+    # No operand is 64 bits wide, so the definition would be traced without x64.
+    with jax.enable_x64(dtype == U64):
+        if num_streams is not None and num_streams > 1:
+            return _several_streams(keys, dtype, shape, num_streams, threefry_partitionable)
+        if threefry_partitionable:
+            first, second = _word_pairs(keys, shape)
+            bits = joined_words(first, second) if dtype == U64 else (first ^ second).astype(dtype)
+        else:
+            bits = _bits_of_stream(keys, dtype, math.prod(shape)).reshape(keys.shape[:-1] + shape)
     return bits if num_streams is None else (bits,)
 
 
