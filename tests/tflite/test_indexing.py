@@ -143,3 +143,15 @@ def test_columns_of_many_short_rows(exported):
 def test_frames_of_a_signal(exported, first, hop):
     frames = first + hop * np.arange(4)[:, None] + np.arange(12)
     exported(lambda x: x[:, frames], normal(2, 64))
+
+
+def test_free_sizes_as_results_and_as_loop_state(exported):
+    def fn(x):
+        size = jnp.asarray(x.shape[0])
+        state = lax.fori_loop(0, size, lambda _, s: (size * 2, jnp.arange(x.size), s[0]), start(x))
+        return size, jnp.arange(x.size), x[1:].sum(), x[1:].reshape(-1, 1), state
+
+    def start(x):
+        return 0, jnp.zeros(x.size, int), 0
+
+    exported(fn, normal(3), shapes="n", other_args=[(normal(5),), (normal(1),)])

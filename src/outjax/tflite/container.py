@@ -166,7 +166,8 @@ class _Tables:
             **self.options(operator),
         )
 
-    def subgraph(self, subgraph: Subgraph) -> int:
+    def subgraph(self, subgraph: Subgraph, is_entry: bool) -> int:
+        suffix = "" if is_entry else f"_{self.subgraphs[subgraph]}"  # tools need unique names
         used = (x for op in subgraph.operators for x in (*op.operands, *op.outputs))
         ordered = dict.fromkeys([*subgraph.inputs, *used, *subgraph.outputs])
         indices = self.tensors[subgraph] = {tensor: index for index, tensor in enumerate(ordered)}
@@ -181,7 +182,7 @@ class _Tables:
             Inputs=self.integers([indices[x] for x in subgraph.inputs]),
             Outputs=self.integers([indices[y] for y in subgraph.outputs]),
             Operators=self.vector([self.operator(op, indices) for op in subgraph.operators]),
-            Name=self.builder.CreateString(subgraph.name),
+            Name=self.builder.CreateString(subgraph.name + suffix),
         )
 
     def signature(self, entry: Subgraph) -> int:
@@ -207,7 +208,9 @@ def _build(entries: Sequence[Subgraph], metadata: str) -> tuple[bytearray, dict[
     builder.minalign = ALIGNMENT  # of the tables' length
     metadata_index = tables.buffer_index(Data(np.frombuffer(metadata.encode(), U8)), U8)
     fields = {
-        "Subgraphs": tables.vector([tables.subgraph(subgraph) for subgraph in tables.subgraphs]),
+        "Subgraphs": tables.vector(
+            [tables.subgraph(graph, graph in entries) for graph in tables.subgraphs]
+        ),
         "SignatureDefs": tables.vector([tables.signature(entry) for entry in entries]),
         "OperatorCodes": tables.vector([tables.code(*code) for code in tables.codes]),
         "Description": builder.CreateString("outjax"),

@@ -15,22 +15,22 @@ _BY_DTYPE = {
     "ARG_MAX": {BOOL: 3},
     "BROADCAST_TO": {I8: 3, I16: 3},
     "CAST": {U32: 2, I8: 3, U16: 4, F16: 5, F64: 5, BF16: 7},
-    "CONCATENATION": {I8: 2, I16: 3, U32: 4},
+    "CONCATENATION": {I8: 2, I16: 3, U32: 4, F16: 6},
     "DEQUANTIZE": {F16: 3},
     "DYNAMIC_UPDATE_SLICE": {F16: 3, I16: 4},
     "FILL": {BOOL: 2, I8: 3, I16: 3, F16: 4},
     "GATHER": {I8: 2, BOOL: 3, I16: 4},
     "GATHER_ND": {I16: 3, BOOL: 5},
     "MUL": {I64: 5, U32: 7},
-    "PAD": {I8: 2, I16: 3},
-    "PADV2": {I8: 2, I16: 3},
+    "PAD": {I8: 2, I16: 3, BOOL: 5},
+    "PADV2": {I8: 2, I16: 3, BOOL: 5},
     "REVERSE_V2": {BOOL: 2, I8: 3},
     "SELECT_V2": {U32: 2},
     "SIGN": {I32: 2},
-    "SLICE": {I8: 2, I16: 4, U32: 6},
+    "SLICE": {I8: 2, I16: 4, U32: 6, F16: 8},
     "STRIDED_SLICE": {I8: 2, BOOL: 3, U32: 7},
     "SUB": {I64: 4},
-    "TRANSPOSE": {I8: 2, BOOL: 3, I16: 5},
+    "TRANSPOSE": {I8: 2, BOOL: 3, I16: 5, F16: 9},
 }
 
 # The version that brought more than four axes.
@@ -58,6 +58,8 @@ def _by_feature(operator: Operator) -> int:
             return 5
         case "RESIZE_BILINEAR" | "RESIZE_NEAREST_NEIGHBOR":
             return 3  # half-pixel centres
+        case "TRANSPOSE" if len(operands[0].shape) > 5:
+            return 6
         case "TRANSPOSE_CONV":
             return 4 if "fused_activation_function" in options else 3  # 3 brought the bias
     return 1
