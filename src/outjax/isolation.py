@@ -86,9 +86,10 @@ def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    while sys.stdin.buffer.peek(1):
+    requests = os.fdopen(0, "rb")
+    while requests.peek(1):
         try:
-            folder, function, arguments = pickle.load(sys.stdin.buffer)
+            folder, function, arguments = pickle.load(requests)
             os.chdir(folder)
             reply: tuple[bool, Any] = True, function(*arguments)
         except OutjaxError as error:

@@ -11,6 +11,7 @@ from outjax.errors import UsageError
 from outjax.formats import choose_format, make_target, target_options
 from outjax.ir import Trait, format_graph
 from outjax.passes.recognise import near_misses
+from outjax.progress import progress
 from outjax.report import Report
 from outjax.signature import MAIN
 from outjax.storage import size_on_disk, staged
@@ -72,8 +73,9 @@ class Program:
         with staged(path.resolve()) as draft:
             written = target.write(functions, draft)
             checker = Checker(target, draft, rtol, atol)
-            error = max(map(checker.check, functions)) if check else None
-            if quantize is not None or calibration is not None:
+            with progress(f"Checking {path.name} against JAX", None):
+                error = max(map(checker.check, functions)) if check else None
+            if quantize is not None:
                 from outjax.quantize import quantize_file
 
                 written = quantize_file(draft, format, functions, quantize, calibration)
@@ -148,7 +150,11 @@ def trace(
     with several functions, `fn` and `args` are dicts by name, as may be `shapes` and the names.
     """
     constraints = (constraints,) if isinstance(constraints, str) else tuple(constraints)
-    options = {"shapes": shapes, "input_names": input_names, "output_names": output_names}
+    options: dict[str, Any] = {
+        "shapes": shapes,
+        "input_names": input_names,
+        "output_names": output_names,
+    }
     shared: dict[str, Any] = {"constraints": constraints, "keep_unused": keep_unused}
     if not isinstance(fn, Mapping):
         return Program([trace_function(MAIN, fn, args, **options, **shared)])
@@ -157,7 +163,9 @@ def trace(
     args = _for_each(list(fn), args, "args")
     functions = []
     for name, function in fn.items():
-        own = {k: v.get(name) if isinstance(v, Mapping) else v for k, v in options.items()}
+        own: dict[str, Any] = {
+            k: v.get(name) if isinstance(v, Mapping) else v for k, v in options.items()
+        }
         functions.append(trace_function(name, function, args[name], **own, **shared))
     return Program(functions)
 

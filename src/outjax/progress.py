@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-import time
+import threading
 from collections.abc import Callable, Iterator
 
 _PATIENCE_SECONDS = 1.0
@@ -19,15 +19,12 @@ def progress(description: str, total: float | None) -> Iterator[Callable[[float]
 
     bar = Progress(console=Console(stderr=True), transient=True)
     task = bar.add_task(description, total=total)
-    start = time.monotonic()
-
-    def advance(amount: float) -> None:
-        bar.advance(task, amount)
-        if time.monotonic() - start > _PATIENCE_SECONDS:
-            bar.start()
-
+    timer = threading.Timer(_PATIENCE_SECONDS, bar.start)
+    timer.start()
     try:
-        yield advance
+        yield lambda amount: bar.advance(task, amount)
     finally:
+        timer.cancel()
+        timer.join()
         if bar.live.is_started:
             bar.stop()

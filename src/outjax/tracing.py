@@ -18,6 +18,7 @@ from outjax.frontend.shapes import resolve_shapes, spread_specs
 from outjax.ir import Graph, Type, sizes
 from outjax.ir.types import is_float
 from outjax.passes.pipeline import optimise
+from outjax.progress import progress
 from outjax.signature import MAIN, Port, Signature
 from outjax.target import Function
 
@@ -27,9 +28,10 @@ def as_arguments(args: Any) -> tuple:
 
 
 def _graph_of(call: Callable[..., list[Any]], types: Sequence[Type]) -> Graph:
-    with explained():
-        jaxpr = jax.make_jaxpr(call)(*(type.abstract() for type in types))
-    return optimise(import_jaxpr(jaxpr))
+    with progress("Tracing", None):
+        with explained():
+            jaxpr = jax.make_jaxpr(call)(*(type.abstract() for type in types))
+        return optimise(import_jaxpr(jaxpr))
 
 
 def trace_function(
@@ -64,7 +66,7 @@ def trace_function(
     seen: dict[str, Any] = {}
 
     def call(*arrays: Any) -> list[Any]:
-        result = traced(*tree.unflatten([leaf.unpack(x) for leaf, x in zip(leaves, arrays)]))
+        result = traced(*jax.tree.unflatten(tree, map(Leaf.unpack, leaves, arrays)))
         derived, results = boundary.output_names(result), jax.tree.leaves(result)
         outputs = [Leaf.of(_as_value(y), f"The result {n}") for y, n in zip(results, derived)]
         if not seen:
@@ -117,7 +119,7 @@ def _needed_inputs(graph: Graph) -> list[int]:
     solved = {found.variable for found in sizes.solve([graph.inputs[n].shape for n in kept])}
     if needed <= solved:
         return kept
-    return sorted({*kept, *(found.index for found in sizes.solve([x.shape for x in graph.inputs]))})
+    return sorted({*kept, *(found.array for found in sizes.solve([x.shape for x in graph.inputs]))})
 
 
 def _without_inputs(
@@ -173,11 +175,11 @@ def with_its_gradient(function: Function) -> list[Function]:
         signature.inputs + cotangents(signature.outputs, outputs),
         cotangents(signature.inputs, inputs),
     )
-    trees = ({"tuple": list(range(len(side)))} for side in ports)
+    takes, gives = ({"tuple": list(range(len(side)))} for side in ports)
     gradient = Function(
         name,
         _graph_of(call, [*(x.type for x in graph.inputs), *types]),
-        Signature(*ports, *trees, constraints=signature.constraints),  # type: ignore[misc]
+        Signature(*ports, takes, gives, signature.constraints),
         call,
         (*function.examples, *examples),
     )

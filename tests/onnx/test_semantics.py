@@ -35,8 +35,8 @@ def test_awkward_values(fn, x, tmp_path):
     assert_exports(fn, (x,), tmp_path / "model.onnx")
 
 
-@pytest.mark.parametrize("fill", [-1e4, -1e9, -1e30, np.finfo("f").min])
-def test_a_fully_masked_row_of_attention_is_the_mean(fill, tmp_path):
+@pytest.mark.parametrize("fill", [-1e4, -1e9, -1e30, np.finfo("f").min, -np.inf])
+def test_a_fully_masked_row_of_attention_is_as_in_jax(fill, tmp_path):
     def attend(x, mask):
         return jax.nn.softmax(jnp.where(mask, x @ x.mT, fill)) @ x
 

@@ -41,14 +41,18 @@ def expand_hi_primitive(params: Mapping[str, Any], *arrays: Any) -> list[Any]:
 
 def without_refs(jaxpr: Any) -> Any:
     """The jaxpr with its own mutable references turned into values."""
+    from jax._src.interpreters import partial_eval
     from jax._src.state import discharge
 
     if not any(eqn.primitive.name in ("new_ref", "empty_ref") for eqn in jaxpr.eqns):
         return jaxpr
+    if getattr(jaxpr, "is_high", False):
+        jaxpr = partial_eval.lower_jaxpr2(jaxpr)
+    discharge_state: Any = discharge.discharge_state  # older releases take and give open jaxprs
     try:
-        return discharge.discharge_state(jaxpr)
+        return discharge_state(jaxpr)
     except TypeError:
-        return core.ClosedJaxpr(*discharge.discharge_state(*open_jaxpr(jaxpr)))
+        return core.ClosedJaxpr(*discharge_state(*open_jaxpr(jaxpr)))
 
 
 def frames(eqn: Any) -> Iterator[tuple[CodeType, int]]:
@@ -64,6 +68,10 @@ def callback_function(params: Mapping[str, Any]) -> Any:
 
 def key_implementation(dtype: Any) -> str:
     return dtype._impl.name
+
+
+def threefry_partitionable() -> bool:
+    return jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
 
 
 def weakly_typed(x: Any) -> Any:

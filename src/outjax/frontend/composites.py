@@ -29,7 +29,8 @@ def composite(name: str) -> Callable[[F], F]:
             arrays = {n: x for n, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray)}
 
             def body(traced: dict[int, Any]) -> Any:
-                args, kwargs = tree.unflatten([traced.get(n, x) for n, x in enumerate(leaves)])
+                filled = [traced.get(n, x) for n, x in enumerate(leaves)]
+                args, kwargs = jax.tree.unflatten(tree, filled)
                 return function(*args, **kwargs)
 
             # A jitted call survives every transformation, and keeps its name through them.

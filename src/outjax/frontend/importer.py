@@ -193,7 +193,7 @@ class Importer(Builder):
         op = PRIMITIVE_OPS[primitive.name]
         if primitive.name.startswith(("random_", "raw_bits")):
             with self.eqn.ctx.manager:
-                params["threefry_partitionable"] = jax.config.jax_threefry_partitionable
+                params["threefry_partitionable"] = compat.threefry_partitionable()
         attrs = _wanted(self, op.compute, params) if op.compute is op.definition else {}
         if op.has(Trait.ELEMENTWISE):
             return self.aligned(op, *inputs, **attrs)
@@ -236,5 +236,5 @@ def expand(
     has_region = any(isinstance(value, Graph) for value in attrs.values())
     trace = _trace_definition if has_region else _cached_definition
     types = tuple(x.type for x in operands)
-    graph = trace(function, types, tuple(attrs.items()), jax.config.jax_threefry_partitionable)
+    graph = trace(function, types, tuple(attrs.items()), compat.threefry_partitionable())
     return b.inline(graph, operands)

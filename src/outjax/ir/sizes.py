@@ -104,10 +104,10 @@ def substitute(value: Any, variables: Mapping[str, int]) -> Any:
 
 
 class Solution(NamedTuple):
-    """`variable = (shapes[index][axis] - rest) // factor`, where `rest` uses earlier solutions."""
+    """`variable = (shapes[array][axis] - rest) // factor`, where `rest` uses earlier solutions."""
 
     variable: str
-    index: int
+    array: int
     axis: int
     rest: Dim
     factor: int

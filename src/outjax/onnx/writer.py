@@ -68,7 +68,7 @@ class Writer:
         self.shared, self.opset = shared, shared.opset
         self.calls: list[Call] = []
         self.graph = Graph((), ())
-        self._label = parent._label if parent else "main"
+        self._label: str = parent._label if parent else "main"
         # Sizes are computed in the outermost graph: once, and never inside a loop.
         self._root: Writer = parent._root if parent else self
         self._variables: dict[str, Any] = {}

@@ -14,8 +14,13 @@ from outjax.ir.types import BOOL, is_complex, is_float, is_integer
 Range = tuple[Any, Any]
 _DEEPEST = 40
 _LARGEST_SIZE = 2**31 - 1
-_BOUNDED = {ops.sigmoid: (0, 1), ops.softmax: (0, 1), ops.tanh: (-1, 1), ops.relu6: (0, 6)}
-_BOUNDED |= {ops.sin: (-1, 1), ops.cos: (-1, 1), ops.one_hot: (0, 1)}
+_ABOUT_ONE = 1.01  # a kernel may overshoot in its last bit, which a user's clip is there to catch
+_BOUNDED = {
+    **dict.fromkeys((ops.sigmoid, ops.softmax), (0, _ABOUT_ONE)),
+    **dict.fromkeys((ops.tanh, ops.sin, ops.cos), (-_ABOUT_ONE, _ABOUT_ONE)),
+    ops.relu6: (0, 6),
+    ops.one_hot: (0, 1),
+}
 _NEVER_NEGATIVE = (ops.relu, ops.softplus, ops.variance)
 _NEVER_MAKES_NAN = (
     *(ops.maximum, ops.minimum, ops.neg, ops.absolute, ops.floor, ops.ceil, ops.round_even),

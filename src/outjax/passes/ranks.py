@@ -117,7 +117,7 @@ def _axis_by_axis(b: Builder, node: Node) -> list[Node]:
             continue
         shape = replaced(x.shape, axis, node.shape[axis])
         idle = {"starts": 0, "strides": 1, "padding": (0, 0)}
-        attrs = {k: (idle[k], node.attrs[k][axis], idle[k]) for k in idle.keys() & node.attrs}
+        attrs: dict = {k: (idle[k], node.attrs[k][axis], idle[k]) for k in idle.keys() & node.attrs}
         whole = {
             "axes": (1,),
             "axis": 1,

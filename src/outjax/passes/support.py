@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from outjax.frontend import expand
-from outjax.ir import CONSTANT, Builder, Node, Op, Rule
+from outjax.ir import CONSTANT, Builder, Node, Op, Rule, Type
 from outjax.ir.sizes import is_static
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -35,10 +35,14 @@ def dtypes(*allowed: np.dtype) -> Condition:
     )
 
 
+def _types_round(node: Node) -> list[Type]:
+    return [*(x.type for x in node.inputs), *node.types]
+
+
 def max_rank(limit: int) -> Condition:
     return requires(
         f"at most {limit} axes",
-        lambda node: all(x.rank <= limit for x in (*node.inputs, *node.types)),
+        lambda node: all(x.rank <= limit for x in _types_round(node)),
     )
 
 
@@ -48,7 +52,7 @@ def constant_operand(index: int) -> Condition:
 
 always = Condition(lambda node: None)
 static_shapes = requires(
-    "fixed sizes", lambda node: all(is_static(x.shape) for x in (*node.inputs, *node.types))
+    "fixed sizes", lambda node: all(is_static(x.shape) for x in _types_round(node))
 )
 
 

@@ -1,5 +1,6 @@
 """Attention as ONNX's own operator, which is fastest when it also does the transposes."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -39,9 +40,17 @@ def onnx_attention(*operands: Array, heads: tuple[int, int], scale: float, causa
     return y.swapaxes(1, 2).reshape(q.shape[0], q.shape[2], -1) if is_packed else y
 
 
-def _offsets(bias: Array, mask: Array, *, square: tuple, fill: float, causal: bool) -> Array:
-    offsets, _ = score_offsets(bias, mask, square, fill, causal)
-    return jnp.broadcast_to(jnp.maximum(offsets, _LOWEST_OFFSET), offsets.shape[:-2] + square)
+def _offsets(
+    bias: Array, mask: Array, *, square: tuple, fill: float, causal: bool, biased: bool
+) -> Array:
+    if not biased and fill > -math.inf:
+        offsets, _ = score_offsets(bias, mask, square, max(fill, _LOWEST_OFFSET), causal)
+    else:
+        offsets, _ = score_offsets(bias, mask, square, fill, causal)
+        offsets = jnp.atleast_1d(offsets)
+        # A row of nothing but -inf is NaN in JAX, and -inf times 0 makes it so here.
+        offsets = jnp.maximum(offsets, _LOWEST_OFFSET) + offsets.max(-1, keepdims=True) * 0
+    return jnp.broadcast_to(offsets, offsets.shape[:-2] + square)
 
 
 def _fits_kernel(node: Node) -> bool:
@@ -56,9 +65,8 @@ def _(b: Builder, node: Node) -> Node:
     square, causal = (q.shape[2], k.shape[2]), node.attrs["causal"]
     offsets = []
     if splat(bias) != 0 or splat(mask) is not True or (causal and square[0] != square[1]):
-        offsets = expand(
-            b, _offsets, bias, mask, square=square, fill=node.attrs["fill"], causal=causal
-        )
+        how = {"fill": node.attrs["fill"], "causal": causal, "biased": splat(bias) != 0}
+        offsets = expand(b, _offsets, bias, mask, square=square, **how)
     attrs = {
         "heads": (q.shape[1], k.shape[1]),
         "scale": node.attrs["scale"],

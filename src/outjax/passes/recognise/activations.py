@@ -129,7 +129,8 @@ def _as_chain(nodes: list[Node]) -> Chain:
 
 def _chains(root: Node) -> Iterator[tuple[Node, Chain]]:
     """Each node that `root` is a nonlinear function of alone, nearest first, with that function."""
-    frontier, inside = {root: None}, []
+    frontier = {root: None}
+    inside: list[Node] = []
     while len(inside) < _LONGEST_CHAIN and len(frontier) <= 4:
         node = max(frontier, key=lambda x: x.depth)
         if node.op not in _MEANINGS or any(x.op is CONSTANT and x.rank for x in node.inputs):

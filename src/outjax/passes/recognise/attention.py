@@ -106,7 +106,7 @@ def _is_causal(mask: Node, query_axis: int, key_axis: int) -> bool:
         return _is_causal(inner, source[query_axis], source[key_axis])
     if mask.op is CONSTANT:
         square = np.moveaxis(mask.array, (query_axis, key_axis), (0, 1)).squeeze()
-        return bool((square == np.tri(*square.shape, dtype=bool)).all())
+        return bool((square == np.tril(np.ones_like(square))).all())
     return mask.op is ops.le and [counting_axis(x) for x in mask.inputs] == [key_axis, query_axis]
 
 

@@ -1,5 +1,6 @@
 """Computing only the rows that a later slice keeps, such as a class token or the last position."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from outjax import ops
@@ -28,7 +29,7 @@ def _window_of(node: Node) -> Window | None:
     return Window(axes[0], node.attrs["starts"][axes[0]], size)
 
 
-def _operand_axes(node: Node, axis: int) -> list[int | None] | None:
+def _operand_axes(node: Node, axis: int) -> Sequence[int | None] | None:
     """The axis of each operand that follows the result's `axis`, if the op treats rows alone."""
     op, mixed = node.op, node.attrs.get("axes", (node.attrs.get("axis"),))
     if op.has(Trait.ELEMENTWISE) or (

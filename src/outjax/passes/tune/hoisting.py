@@ -125,7 +125,8 @@ def _is_cheap(node: Node) -> bool:
 def _early_values(loop: Loop, known: Sequence[Node]) -> list[Node]:
     """The last values that can be computed from `known` alone, where that is real work."""
     steps = loop.length if isinstance(loop.length, int) else _ASSUMED_FREE_LENGTH
-    movable, worthwhile = set(known), set()
+    movable = set(known)
+    worthwhile: set[Node] = set()
     for node in loop.body.nodes:
         small = all(estimated_size(y.shape) * steps <= _MOST_ELEMENTS for y in node.types)
         if node.op is CONSTANT or (_is_cheap(node) and small and movable.issuperset(node.inputs)):

@@ -2,10 +2,20 @@
 
 from collections import Counter, defaultdict
 
+import numpy as np
+
 from outjax import ops
 from outjax.ir import CONSTANT, Builder, Graph, Node, Rewrites, rewrite
 from outjax.ir.types import F32, F64
-from outjax.passes.matching import carried_shape, is_constant, real_axes, replaced, reshaped, sliced
+from outjax.passes.matching import (
+    carried_shape,
+    is_constant,
+    real_axes,
+    replaced,
+    reshaped,
+    sliced,
+    unbroadcast,
+)
 from outjax.passes.recognise.layers import as_bias, feature_axes, layer_and_parameter
 from outjax.passes.simplify import CANONICAL
 
@@ -34,6 +44,8 @@ def weight_rules(graph: Graph) -> Rewrites:
     def scaled(b: Builder, layer: Node, scale: Node, shift: Node | float = 0) -> Node | None:
         x, kernel, bias = layer.inputs
         if kernel not in changeable or not is_constant(scale) or not is_constant(bias):
+            return None
+        if not np.isfinite(unbroadcast(scale).array).all():
             return None
         scale = as_bias(b, scale)
         outputs = replaced((1,) * kernel.rank, 1 if layer.op is ops.linear else 0, scale.size)
