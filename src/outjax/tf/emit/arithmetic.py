@@ -7,7 +7,7 @@ import numpy as np
 
 from outjax import ops
 from outjax.ir import Node, Op
-from outjax.ir.types import BOOL, I32, I64, SIGNED, is_float
+from outjax.ir.types import BOOL, I32, I64, SIGNED
 from outjax.passes.ranges import may_be_nan
 from outjax.passes.support import dtypes, max_rank
 from outjax.tf.compat import Tensor, tf
@@ -89,7 +89,6 @@ _ELEMENTWISE: list[tuple[tuple[np.dtype, ...], dict[Op, Callable[..., Tensor]]]]
 
 _REDUCTIONS: list[tuple[tuple[np.dtype, ...], dict[Op, Callable[..., Tensor]]]] = [
     ((BOOL,), {ops.reduce_max: raw.Any, ops.reduce_min: raw.All}),
-    (NUMBERS, {ops.reduce_max: raw.Max, ops.reduce_min: raw.Min}),
     ((*INTEGERS, *FLOATS), {ops.reduce_sum: raw.Sum, ops.reduce_prod: raw.Prod}),
     (FLOATS, {ops.mean: raw.Mean}),
 ]
@@ -130,16 +129,25 @@ def _(out: Writer, node: Node) -> Tensor:
     return raw.Bitcast(input=out[node.inputs[0]], type=tf.as_dtype(node.dtype))
 
 
+@SUPPORT.emits(ops.reduce_max, ops.reduce_min, when=dtypes(*NUMBERS))
+def _(out: Writer, node: Node) -> Tensor:
+    extreme = _reduction(raw.Max if node.op is ops.reduce_max else raw.Min)(out, node)
+    if not may_be_nan(node.inputs[0]):
+        return extreme
+    # Under XLA these two skip NaN.
+    has_nan = tf.reduce_any(raw.IsNan(x=out[node.inputs[0]]), node.attrs["axes"], keepdims=True)
+    return tf.where(has_nan, tf.constant(np.nan, node.dtype), extreme)
+
+
 @SUPPORT.emits(ops.argmax, ops.argmin, when=dtypes(*_WIDE) & max_rank(5))
 def _(out: Writer, node: Node) -> Tensor:
     x, [axis] = out[node.inputs[0]], node.attrs["axes"]
     search: Any = raw.ArgMax if node.op is ops.argmax else raw.ArgMin
-    if is_float(node.data_dtype) and may_be_nan(node.inputs[0]):
+    if may_be_nan(node.inputs[0]):
         # The kernel skips NaN, where JAX gives the first one.
         extreme = raw.Max if node.op is ops.argmax else raw.Min
-        best = extreme(input=x, axis=axis, keep_dims=True)
-        hits = raw.LogicalOr(x=raw.Equal(x=x, y=best), y=raw.IsNan(x=x))
-        x, search = tf.cast(hits, tf.int32), raw.ArgMax
+        is_best = raw.Equal(x=x, y=extreme(input=x, axis=axis, keep_dims=True))
+        x, search = tf.where(raw.IsNan(x=x), 2, tf.cast(is_best, tf.int32)), raw.ArgMax
     return tf.expand_dims(search(input=x, dimension=axis, output_type=tf.int32), axis)
 
 
