@@ -116,12 +116,11 @@ def chat(tokenizer, question):
 
 def export(model, prompt, path, **options):
     """Write both functions: to one TFLite file with one copy of the weights, or two ONNX files."""
-    prefill = jax.jit(model.prefill)
-    cache = [np.asarray(array) for array in prefill(prompt)[1:]]
+    cache = np.random.default_rng(0).standard_normal((2, *model.cache_shape), np.float32)
     functions = {"prefill": model.prefill, "decode": model.decode}
     args = {"prefill": (prompt,), "decode": (prompt[:, -1:], np.int32(prompt.size), *cache)}
     shapes = {"prefill": "1, length", "decode": None}
-    options |= {"output_names": OUTPUTS}
+    options["output_names"] = OUTPUTS
     constraints = [f"length <= {model.context}"]
     if path.suffix == ".tflite":
         return [
