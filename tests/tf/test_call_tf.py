@@ -197,6 +197,11 @@ def test_wide_arithmetic_inside_stays_wide():
     assert_same(jax.jit(call_tf(f))(x), f(x))
 
 
+def test_a_variable_too_wide_for_jax_is_left_to_tensorflow():
+    large = tf.Variable(2**40 + 1, dtype=tf.int64)
+    assert jax.jit(call_tf(lambda x: x + tf.cast(large % 7, tf.int32)))(0) == (2**40 + 1) % 7
+
+
 def test_export_refuses_an_untranslated_op_by_name(tmp_path):
     with pytest.raises(outjax.OutjaxError, match="BesselI0e"):
         outjax.export(call_tf(tf.math.bessel_i0e), MATRIX, tmp_path / "m.onnx")

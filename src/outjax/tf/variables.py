@@ -9,7 +9,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from outjax.frontend.importer import Importer, rule
-from outjax.interpreting.values import canonical, to_jax
+from outjax.interpreting.values import canonical, fits, to_jax
 from outjax.ir import Node
 from outjax.tf import compat
 from outjax.tf.compat import Tensor, tf
@@ -21,8 +21,11 @@ def identity(handle: Tensor) -> int:
 
 
 def holds_array(handle: Tensor) -> bool:
+    """Whether the handle is a variable's, and JAX can hold its value."""
     spec = compat.variable_spec(handle)
-    return spec is not None and (spec.dtype.is_numeric or spec.dtype.is_bool)
+    if spec is None or not (spec.dtype.is_numeric or spec.dtype.is_bool):
+        return False
+    return fits(current_value(handle), canonical(dtype_of(handle)))
 
 
 def dtype_of(handle: Tensor) -> np.dtype:

@@ -52,7 +52,7 @@ class Translation:
     def check(self) -> None:
         """Raise `Untranslatable` for what no arguments could make translatable."""
         if self.effects or not all(map(variables.holds_array, self.handles)):
-            raise Untranslatable(", ".join(self.unknown_ops) or "a variable that holds no numbers")
+            raise Untranslatable(", ".join(self.unknown_ops) or "a variable that JAX cannot hold")
 
     def function(self, fallback: Callable[..., Any] | None = None) -> Callable[..., list[Array]]:
         """`f(weights, inputs)`, with a weight for each of `handles`."""

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from outjax.errors import OutjaxError
+from outjax.errors import OutjaxError, UnsupportedOpError
 from outjax.interpreting.values import Value, is_float, to_jax
 from outjax.tf import compat, variables
 from outjax.tf.compat import FuncGraph, Operation, Tensor, tf
@@ -165,7 +165,9 @@ def with_own_gradients(
             return _jvp_of_perturbed(ruled, primals, tangents)
         except Untranslatable as error:
             if fallback is None:
-                raise
+                raise UnsupportedOpError(
+                    f"A custom gradient uses {error}, which has no translation."
+                ) from None
             return _jvp_of_perturbed(functools.partial(fallback, error), primals, tangents)
 
     function = jax.custom_jvp(lambda *trees: plain(*trees))
