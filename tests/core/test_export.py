@@ -108,6 +108,13 @@ def test_the_same_input_gives_the_same_bytes_in_another_process(tmp_path):
     assert (tmp_path / "1.onnx").read_bytes() == (tmp_path / "2.onnx").read_bytes()
 
 
+def test_functions_that_tune_differently_still_share_weights(tmp_path):
+    first, second = jnp.asarray(normal(64, 200)), jnp.asarray(normal(64, 200, seed=1))
+    functions = {"step": lambda x: (x @ first) * (x @ second), "all": lambda x: x @ first * 3}
+    args = {"step": normal(1, 64), "all": normal(5, 64)}
+    assert outjax.export(functions, args, tmp_path / "both.tflite").size < 2.1 * first.nbytes
+
+
 def test_sharded_weights_are_gathered(tmp_path):
     script = (
         "import sys, jax, numpy as np, outjax\n"

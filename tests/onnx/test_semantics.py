@@ -45,6 +45,15 @@ def test_a_fully_masked_row_of_attention_is_as_in_jax(fill, tmp_path):
     assert report.high_level_ops == {"attention": 1}
 
 
+def test_half_precision_attention_is_whole(tmp_path):
+    def attend(x):
+        return jax.nn.dot_product_attention(x, x[:, :, :2], x[:, :, 2:], is_causal=True)
+
+    x = normal(2, 6, 4, 8).astype(jnp.bfloat16)
+    report = assert_exports(attend, (x,), tmp_path / "model.onnx", tolerance=2**-6)
+    assert report.operators["Attention"] == 1
+
+
 def test_threads_do_not_race_on_repeated_rows(tmp_path):
     path, data, ids = tmp_path / "model.onnx", np.ones((20_000, 64), "f"), np.zeros(20_000, "i")
     outjax.export(lambda data, ids: jax.ops.segment_sum(data, ids, 4), (data, ids), path)

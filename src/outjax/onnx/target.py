@@ -46,18 +46,22 @@ class OnnxTarget(Target):
         main, *others = functions
         self._uncalled = {function.name for function in others}
         shared = Shared(self.support, self.opset)
-        body = self._body(shared, main)
-        uncalled = {other.name: (self._body(shared, other), _ports(other)) for other in others}
+        body = self._body(shared, main, functions)
+        uncalled = {
+            other.name: (self._body(shared, other, functions), _ports(other)) for other in others
+        }
         assembler = Assembler(shared)
         model = assembler.model(main.title or main.name, body, _ports(main), uncalled)
         metadata = write_metadata({function.name: function.signature for function in functions})
         model.metadata_props.add(key=METADATA_KEY, value=metadata)
         return Written(assembler.operators, store(model, assembler.weights, path))
 
-    def _body(self, shared: Shared, function: Function) -> Body:
+    def _body(self, shared: Shared, function: Function, file: Sequence[Function]) -> Body:
         if self.opset < BITCAST_OPSET:
             _refuse_signed_nan(function)
-        graph = prepare(function.graph, self.support, channels_last=False)
+        graph = prepare(
+            function.graph, self.support, channels_last=False, beside=[f.graph for f in file]
+        )
         return standalone(shared, graph, [port.name for port in function.signature.inputs])
 
     def run(self, path: Path, function: Function, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -1,5 +1,7 @@
 """The order of the passes."""
 
+from collections.abc import Sequence
+
 from outjax.ir import Graph, rewrite
 from outjax.passes.layout import layout_rules
 from outjax.passes.legalise import legalise
@@ -15,6 +17,12 @@ def optimise(graph: Graph) -> Graph:
     return recognise(drop_unread_results(rewrite(graph, CANONICAL), CANONICAL))
 
 
-def prepare(graph: Graph, support: Support, *, channels_last: bool) -> Graph:
-    """Tune an optimised graph for a target, and leave only nodes that it supports."""
-    return legalise(tune(graph), support, layout_rules(channels_last) + AFTER_EXPANSION)
+def prepare(
+    graph: Graph, support: Support, *, channels_last: bool, beside: Sequence[Graph] = ()
+) -> Graph:
+    """Tune an optimised graph for a target, and leave only nodes that it supports.
+
+    `beside` holds the graphs of the same file, with which this one may share weights.
+    """
+    tuned = tune(graph, [other for other in beside if other is not graph])
+    return legalise(tuned, support, layout_rules(channels_last) + AFTER_EXPANSION)

@@ -10,6 +10,7 @@ import numpy as np
 from outjax import ops
 from outjax.ir import CONSTANT, Builder, Node, Rewrites
 from outjax.ir.sizes import is_symbolic
+from outjax.ir.types import is_float
 from outjax.ops.products import split_spec
 from outjax.passes.contractions import Term, only, without
 from outjax.passes.matching import is_unit_reshape, real_axes, regroup, replaced, reshaped, splat
@@ -30,6 +31,11 @@ class Scores:
     fill: float = -math.inf
 
 
+def _changes_precision(node: Node) -> bool:
+    """Half-precision models take the softmax in float32. All of the attention is then done so."""
+    return node.op is ops.convert and is_float(node.dtype) and is_float(node.inputs[0].dtype)
+
+
 def read_scores(node: Node) -> Scores:
     """Peels off what attention allows. The `product` left is an einsum if this is attention."""
     scores = Scores(node)
@@ -46,6 +52,8 @@ def read_scores(node: Node) -> Scores:
                 return scores
             scores.masks.append((x.inputs[0], passes))
             scores.fill = fill
+        elif _changes_precision(x) and x.inputs[0].dtype.itemsize < x.dtype.itemsize:
+            inner = x.inputs[0]
         elif x.op in (ops.add, ops.sub):
             swapped = x.op is ops.add and not _leads_to_product(x.inputs[0], x)
             inner, bias = x.inputs[::-1] if swapped else x.inputs
@@ -56,7 +64,7 @@ def read_scores(node: Node) -> Scores:
 
 
 def _leads_to_product(x: Node, like: Node) -> bool:
-    while x.op in (ops.mul, ops.add, ops.sub):
+    while x.op in (ops.mul, ops.add, ops.sub, ops.convert):
         x = x.inputs[0]
     return x.op is ops.einsum and x.shape == like.shape
 
@@ -126,6 +134,7 @@ def _attention(b: Builder, node: Node) -> Node | None:
     for side in (0, 1):
         weights = node.inputs[side]
         softmax = weights.inputs[0] if is_unit_reshape(weights) else weights
+        softmax = softmax.inputs[0] if _changes_precision(softmax) else softmax
         if softmax.op is not ops.softmax:
             continue
         scores = read_scores(softmax.inputs[0])
@@ -138,17 +147,22 @@ def _attention(b: Builder, node: Node) -> Node | None:
             for outer, axis in zip(real_axes(weights.shape), real_axes(softmax.shape))
         }
         table = str.maketrans({n: names.get(n, n.upper()) for n in terms[1 - side] + result})
-        values = _real(b, node.inputs[1 - side], terms[1 - side].translate(table))
+        values = _real(
+            b,
+            b(ops.convert, node.inputs[1 - side], dtype=softmax.dtype),
+            terms[1 - side].translate(table),
+        )
         found = _assemble(b, scores, inner[softmax.attrs["axis"]], values, result.translate(table))
         if found:
-            return found.arranged(b, *result.translate(table))
+            return b(ops.convert, found.arranged(b, *result.translate(table)), dtype=node.dtype)
     return None
 
 
 def _assemble(b: Builder, scores: Scores, key: str, v: Term, result: str) -> Term | None:
     *terms, labels = split_spec(scores.product.attrs["spec"])
     operands, scales = zip(*map(_unscaled, scores.product.inputs))
-    q, k = (_real(b, x, term) for x, term in zip(operands, terms))
+    dtype = v.node.dtype
+    q, k = (_real(b, b(ops.convert, x, dtype=dtype), term) for x, term in zip(operands, terms))
     q, k = (k, q) if key in q.labels else (q, k)
     shared = only(only(q.labels, labels), k.labels)
     own, depth = without(q.labels, k.labels), without(q.labels, labels)
@@ -178,8 +192,8 @@ def _assemble(b: Builder, scores: Scores, key: str, v: Term, result: str) -> Ter
 
     layout, table = [batch, head + grouped, query, key], Term(scores.product, labels)
     mask = functools.reduce(functools.partial(b, ops.bit_and), plain, b.constant(True))
-    biases = [b(ops.mul, bias, scale) for bias, scale in scores.biases]
-    bias = functools.reduce(functools.partial(b, ops.add), biases, b.constant(0, q.node.dtype))
+    biases = [b(ops.mul, b(ops.convert, bias, dtype=dtype), scale) for bias, scale in scores.biases]
+    bias = functools.reduce(functools.partial(b, ops.add), biases, b.constant(0, dtype))
     mixed = b(
         ops.attention,
         q.arranged(b, batch, head + grouped, query, depth),

@@ -51,7 +51,7 @@ def _miss(node: Node) -> tuple[str, str] | None:
         for weights in (x for x in map(_beneath, node.inputs) if x.op is ops.softmax):
             scores = _beneath(read_scores(weights.inputs[0]).product)
             if scores.op is ops.matmul:
-                return "attention", "its scores are reshaped or converted between the two products"
+                return "attention", "its scores are reshaped between the two products"
             if scores.op is not ops.linear and _is_within(scores, 4, ops.matmul):
                 return "attention", f"its scores pass through {scores.op.name}"
     return None

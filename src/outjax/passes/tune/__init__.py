@@ -1,5 +1,7 @@
 """Rewrites that keep the meaning and make every runtime faster."""
 
+from collections.abc import Sequence
+
 from outjax.ir import Graph
 from outjax.passes.contractions import CONTRACTIONS
 from outjax.passes.recognise import layers
@@ -14,10 +16,10 @@ __all__ = ["AFTER_EXPANSION", "tune"]
 AFTER_EXPANSION = arithmetic.RULES
 
 
-def tune(graph: Graph) -> Graph:
+def tune(graph: Graph, others: Sequence[Graph] = ()) -> Graph:
     graph = sweep(graph, counters.RULES)
     reshaped_loops = sweep(graph, unrolling.RULES + hoisting.RULES)
     if reshaped_loops is not graph:
         graph = sweep(sweep(reshaped_loops, CONTRACTIONS), layers.RULES)
     graph = compute_only_what_is_read(graph)
-    return merge_siblings(sweep(graph, weight_rules(graph) + arithmetic.RULES))
+    return merge_siblings(sweep(graph, weight_rules(graph, others) + arithmetic.RULES), others)

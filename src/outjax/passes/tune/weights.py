@@ -1,6 +1,8 @@
 """Rewrites that make new weights out of old ones."""
 
+import itertools
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -26,20 +28,28 @@ _MOST_COPIED_BYTES = 1 << 30
 _LARGEST_MERGED = 1 << 18
 
 
-def _changeable_weights(graph: Graph) -> set[Node]:
+def _readings(graph: Graph) -> list[Node]:
+    return [x for node in graph.walk() for x in node.inputs if x.op is CONSTANT and x.rank > 1]
+
+
+def _memory(weights: Node) -> tuple[int, int]:
+    return weights.array.ctypes.data, weights.size
+
+
+def _changeable_weights(graph: Graph, others: Sequence[Graph] = ()) -> set[Node]:
     """Weights that one layer reads. A changed copy of a tied one would be stored twice."""
-    readings = [x for node in graph.walk() for x in node.inputs if x.op is CONSTANT and x.rank > 1]
+    readings = _readings(graph)
     if sum(x.array.nbytes for x in set(readings)) > _MOST_COPIED_BYTES:
         return set()
-    counts = Counter((x.array.ctypes.data, x.size) for x in readings)
-    return {
-        x for x in readings if counts[x.array.ctypes.data, x.size] == 1 and x.dtype in (F32, F64)
-    }
+    counts = Counter(map(_memory, itertools.chain(readings, *map(_readings, others))))
+    return {x for x in readings if counts[_memory(x)] == 1 and x.dtype in (F32, F64)}
 
 
-def weight_rules(graph: Graph) -> Rewrites:
+def weight_rules(graph: Graph, others: Sequence[Graph]) -> Rewrites:
     """Fold batch norms and other constant scales into the layer before them."""
     rules, changeable = Rewrites(), _changeable_weights(graph)
+    # A batch norm folds alike in every function of a file, which a scale need not.
+    shared = changeable - _changeable_weights(graph, others) if others else set()
 
     def scaled(b: Builder, layer: Node, scale: Node, shift: Node | float = 0) -> Node | None:
         x, kernel, bias = layer.inputs
@@ -56,7 +66,7 @@ def weight_rules(graph: Graph) -> Rewrites:
     @rules.on(ops.mul)
     def _scale(b: Builder, node: Node) -> Node | None:
         found = layer_and_parameter(b, node, *_LAYERS)
-        layer = scaled(b, *found) if found else None
+        layer = scaled(b, *found) if found and found[0].inputs[1] not in shared else None
         return reshaped(b, layer, node.shape) if layer else None
 
     @rules.on(ops.batch_norm)
@@ -77,7 +87,9 @@ def weight_rules(graph: Graph) -> Rewrites:
         path = [node.inputs[0]]
         while path[-1].op in (ops.reshape, ops.transpose):
             path.append(path[-1].inputs[0])
-        if path[-1].op is not ops.linear or any(map(b.is_shared, path)):
+        if path[-1].op is not ops.linear or path[-1].inputs[1] in shared:
+            return None
+        if any(map(b.is_shared, path)):
             return None
         if (q := scaled(b, path.pop(), b.constant(node.attrs["scale"], node.dtype))) is None:
             return None
@@ -88,9 +100,9 @@ def weight_rules(graph: Graph) -> Rewrites:
     return rules
 
 
-def merge_siblings(graph: Graph) -> Graph:
+def merge_siblings(graph: Graph, others: Sequence[Graph]) -> Graph:
     """Small layers that read one vector, as in a decoding step or a loop, become one layer."""
-    changeable = _changeable_weights(graph)
+    changeable = _changeable_weights(graph, others)
     siblings: dict[Node, list[Node]] = defaultdict(list)
     for node in dict.fromkeys(graph.walk()):
         if node.op is ops.linear and node.inputs[1] in changeable and is_constant(node.inputs[2]):
