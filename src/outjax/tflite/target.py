@@ -28,7 +28,7 @@ class TfliteTarget(Target):
     def write(self, functions: Sequence[Function], path: Path) -> Written:
         from outjax.tflite.container import write_model
 
-        entries = [_entry(function) for function in functions]
+        entries = [_entry(function, functions) for function in functions]
         write_model(entries, write_metadata({f.name: f.signature for f in functions}), path)
         operators = [op for subgraph in all_subgraphs(entries) for op in subgraph.operators]
         return Written(Counter(op.name for op in operators), delegation_notes(operators))
@@ -37,8 +37,8 @@ class TfliteTarget(Target):
         return isolated(runner.run, path, function.name, inputs)
 
 
-def _entry(function: Function) -> Subgraph:
-    graph = prepare(function.graph, rules, channels_last=True)
+def _entry(function: Function, file: Sequence[Function]) -> Subgraph:
+    graph = prepare(function.graph, rules, channels_last=True, beside=[f.graph for f in file])
     example_sizes = sizes.bind(
         [node.shape for node in graph.inputs],
         lambda index, axis: function.examples[index].shape[axis],
