@@ -38,7 +38,8 @@ def inputs_for(model: Description, function: str, given: list[Input]) -> list[In
     if len(given) > len(ports):
         raise UsageError(f"{len(given)} inputs are too many. {listing}")
     unnamed = iter([entry for entry in given if not entry.name])
-    inputs, replaced, unspecified = [], {}, []
+    inputs, unspecified = [], []
+    replaced: dict[int | str, int | str] = {}
     for n, port in enumerate(ports):
         entry = named.get(port.name) or next(unnamed, None)
         own = _own_type(port, n, model.exported_by_outjax)
