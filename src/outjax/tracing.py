@@ -16,6 +16,7 @@ from outjax.frontend.boundary import Leaf
 from outjax.frontend.mistakes import explained
 from outjax.frontend.shapes import resolve_shapes, spread_specs
 from outjax.ir import Graph, Type, sizes
+from outjax.ir.builder import collector_paused
 from outjax.ir.types import is_float
 from outjax.passes.pipeline import optimise
 from outjax.progress import progress
@@ -28,7 +29,7 @@ def as_arguments(args: Any) -> tuple:
 
 
 def _graph_of(call: Callable[..., list[Any]], types: Sequence[Type]) -> Graph:
-    with progress("Tracing", None):
+    with progress("Tracing", None), collector_paused():
         with explained():
             jaxpr = jax.make_jaxpr(call)(*(type.abstract() for type in types))
         return optimise(import_jaxpr(jaxpr))

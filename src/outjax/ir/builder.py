@@ -1,7 +1,9 @@
 """Building graphs, with value numbering and rewrite rules applied as each node is made."""
 
+import contextlib
+import gc
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -172,6 +174,18 @@ class Builder:
         while count > 1 and node.op.name in ("reshape", "transpose"):
             node = node.inputs[0]
             self._uses[node] = max(self._uses[node], count)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Passes make many objects and few cycles, and collecting among them is not linear in time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _visited(builder: Builder, node: Node, op: Op, visit: Rule) -> Node:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from outjax.ir import Graph, rewrite
+from outjax.ir.builder import collector_paused
 from outjax.passes.layout import layout_rules
 from outjax.passes.legalise import legalise
 from outjax.passes.recognise import recognise
@@ -12,11 +13,13 @@ from outjax.passes.support import Support
 from outjax.passes.tune import AFTER_EXPANSION, tune
 
 
+@collector_paused()
 def optimise(graph: Graph) -> Graph:
     """Simplify, and find the high-level ops. The result suits every target."""
     return recognise(drop_unread_results(rewrite(graph, CANONICAL), CANONICAL))
 
 
+@collector_paused()
 def prepare(
     graph: Graph, support: Support, *, channels_last: bool, beside: Sequence[Graph] = ()
 ) -> Graph:
