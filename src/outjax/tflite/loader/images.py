@@ -82,7 +82,7 @@ rules["CONV_3D_TRANSPOSE"] = Rule(_transposed, static=(0,))
 
 
 @rules.add("TRANSPOSE_CONV", static=(0,))
-def _(shape: Value, kernel: Array, *others: Value, **window: int) -> Array:
+def _(shape: Value, kernel: Array, *others: Value, **window: Any) -> Array:
     return _transposed(shape, kernel.transpose(1, 2, 0, 3), *others, **window)
 
 
