@@ -33,6 +33,12 @@ def _default_tolerance(dtype: np.dtype) -> float:
     return 16 * float(jnp.finfo(dtype).eps)
 
 
+def tolerance_of(graph: Graph) -> float:
+    """A result is only as precise as the narrowest float on the way to it."""
+    dtypes = {type.dtype for node in (*graph.inputs, *graph.walk()) for type in node.types}
+    return max(map(_default_tolerance, filter(is_float, dtypes)), default=0.0)
+
+
 def _typical(values: np.ndarray) -> float:
     magnitudes = np.abs(values)
     return float(magnitudes.max(initial=0, where=magnitudes < _LARGEST_TYPICAL))
@@ -73,7 +79,7 @@ def compare(
     )
 
 
-def _run_in_jax(call: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+def run_in_jax(call: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     """`jax.jit(call)`, with the weights as arguments so that XLA does not copy them."""
     with explained(), jax.default_device(jax.devices("cpu")[0]):
         traced = jax.make_jaxpr(call)(*inputs)
@@ -95,13 +101,13 @@ def _resized(example: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 def _cases(function: Function) -> Iterator[tuple[str, Sequence[np.ndarray], list[np.ndarray]]]:
     """Inputs and JAX's answers: on the examples and, with free sizes, at a second size."""
-    yield "on the examples", function.examples, _run_in_jax(function.call, function.examples)
+    yield "on the examples", function.examples, run_in_jax(function.call, function.examples)
     candidates = other_sizes(function.example_sizes(), function.signature.constraints)
     for variables in itertools.islice(candidates, 8):
         shapes = [sizes.substitute(x.shape, variables) for x in function.graph.inputs]
         try:
             inputs = [_resized(example, shape) for example, shape in zip(function.examples, shapes)]
-            expected = _run_in_jax(function.call, inputs)
+            expected = run_in_jax(function.call, inputs)
         except (OutjaxError, IndexError):
             continue  # the function itself does not take this size
         yield "at " + ", ".join(f"{name} = {n}" for name, n in variables.items()), inputs, expected
@@ -117,7 +123,7 @@ class Checker:
 
     def measure(self, function: Function) -> float:
         """The largest error of a float output on the examples, whatever it is."""
-        expected = _run_in_jax(function.call, function.examples)
+        expected = run_in_jax(function.call, function.examples)
         pairs = list(zip(self._run(function, function.examples), expected))
         if any((np.isfinite(got) != np.isfinite(wanted)).any() for got, wanted in pairs):
             return np.inf
@@ -144,10 +150,7 @@ class Checker:
             raise RunError(f"The written file does not run, so it was not kept: {error}") from None
 
     def _for_precision_of(self, graph: Graph) -> "Checker":
-        """A float32 result is only as precise as the narrowest float on the way to it."""
-        dtypes = {t.dtype for node in (*graph.inputs, *graph.walk()) for t in node.types}
-        loosest = max(map(_default_tolerance, filter(is_float, dtypes)), default=None)
-        return self if self.rtol is not None else replace(self, rtol=loosest)
+        return self if self.rtol is not None else replace(self, rtol=tolerance_of(graph))
 
     def _is_rounding(
         self, function: Function, inputs: Sequence[np.ndarray], n: int, actual: Any, expected: Any
@@ -164,7 +167,7 @@ class Checker:
             else x
             for x in inputs
         ]
-        noise, _ = compare(_run_in_jax(function.call, nudged)[n], expected)
+        noise, _ = compare(run_in_jax(function.call, nudged)[n], expected)
         allowed = min(8 * noise, 0.01 * max(_typical(expected.astype(F32)), 1))
         return compare(actual, expected, None, allowed)[1] is None
 
@@ -187,7 +190,7 @@ class Checker:
                 variant = Function(MAIN, probed, signature, call, tuple(inputs))
                 self.target.write([variant], path)
                 actual = self.target.run(path, variant, inputs)
-            expected = _run_in_jax(call, inputs)
+            expected = run_in_jax(call, inputs)
         except OutjaxError:
             actual = expected = []
         for node, got, wanted in zip(probes, actual, expected):

@@ -38,13 +38,13 @@ def choose_format(path: Path, format: str | None) -> str:
     return name
 
 
-def _target_class(format: str) -> type["Target"]:
+def target_class(format: str) -> type["Target"]:
     module, _, name = _TARGETS[format].partition(":")
     return getattr(importlib.import_module(module), name)
 
 
 def target_options(format: str) -> list[str]:
-    return list(inspect.signature(_target_class(format)).parameters)
+    return list(inspect.signature(target_class(format)).parameters)
 
 
 def make_target(format: str, options: Mapping[str, Any]) -> "Target":
@@ -54,4 +54,4 @@ def make_target(format: str, options: Mapping[str, Any]) -> "Target":
             f"The {format} format has no option {unknown[0]!r}."
             + (f" Its own are: {', '.join(known)}." if known else "")
         )
-    return _target_class(format)(**options)
+    return target_class(format)(**options)

@@ -1,8 +1,6 @@
 """Shape specs: reading them, holding them to the examples, and finding other sizes that fit."""
 
 import itertools
-import operator
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,8 +8,6 @@ import jax
 
 from outjax.errors import UsageError
 from outjax.ir import Shape, sizes
-
-_COMPARISONS = {">=": operator.ge, "<=": operator.le, "==": operator.eq}
 
 
 def _first_line(error: Exception) -> str:
@@ -85,22 +81,13 @@ def resolve_shapes(
                 + (" A free size is at least 1." if too_small else "")
             )
     for constraint in constraints:
-        if not _holds(constraint, variables):
+        if not sizes.holds(constraint, variables):
             raise UsageError(f'The examples give {values}, which breaks "{constraint}".')
     return shapes, variables
 
 
 def _parse(spec: str, example: Shape, scope: Any) -> Shape:
     return tuple(jax.export.symbolic_shape(spec, like=example, scope=scope))
-
-
-def _holds(constraint: str, variables: Mapping[str, int]) -> bool:
-    left, comparison, right = re.split("(>=|<=|==)", constraint)
-    try:
-        sides = [sizes.compute(side.strip(), variables) for side in (left, right)]
-    except KeyError:
-        return True  # it speaks of another function's sizes
-    return _COMPARISONS[comparison](*sides)
 
 
 def other_sizes(variables: Mapping[str, int], constraints: Sequence[str]) -> Iterator[dict]:
@@ -113,5 +100,5 @@ def other_sizes(variables: Mapping[str, int], constraints: Sequence[str]) -> Ite
     ]
     searched = itertools.islice(itertools.product(*nearby), 20_000)
     for candidate in itertools.chain(distinct, (dict(zip(names, found)) for found in searched)):
-        if candidate != variables and all(_holds(text, candidate) for text in constraints):
+        if candidate != variables and all(sizes.holds(text, candidate) for text in constraints):
             yield candidate

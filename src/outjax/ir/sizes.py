@@ -22,6 +22,7 @@ Arithmetic: TypeAlias = Callable[[str, Any, Any], Any]
 
 _TYPICAL_FREE_SIZE = 16
 _VARIABLE = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")
+_COMPARISONS = {">=": operator.ge, "<=": operator.le, "==": operator.eq}
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul"}
 
 
@@ -85,6 +86,20 @@ def compute(
         raise ValueError(f"cannot read the size {size}")
 
     return size if isinstance(size, int) else visit(_parse(str(size)))
+
+
+def split_constraint(constraint: str) -> list[str]:
+    """The left side, the comparison and the right side."""
+    return [part.strip() for part in re.split("(>=|<=|==)", constraint)]
+
+
+def holds(constraint: str, variables: Mapping[str, int]) -> bool:
+    """True too of a constraint on other variables, such as another function's."""
+    left, comparison, right = split_constraint(constraint)
+    try:
+        return _COMPARISONS[comparison](compute(left, variables), compute(right, variables))
+    except KeyError:
+        return True
 
 
 def variables_in(value: Any) -> set[str]:

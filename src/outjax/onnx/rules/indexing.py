@@ -60,7 +60,7 @@ def _(out: Writer, node: Node) -> str:
     def scatter(into: Node | str, values: Node | str, combine: str) -> str:
         reduction = _REDUCTIONS[combine]
         if x.rank > 1 and combine != "set" and (sizes := _serial_batches(x, updates)):
-            places = out("Unsqueeze", out.cast(rows, I64), out.ints([1]))
+            places = out.cast(out("Unsqueeze", rows, out.ints([1])), I64)
             for batch in zip(*(_split(out, array, sizes) for array in (places, values))):
                 into = out("ScatterND", into, *batch, reduction=reduction)
             return str(into)
