@@ -3,8 +3,6 @@
 import collections
 import functools
 import keyword
-import operator
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,8 +15,6 @@ from outjax.interpreting.files import ANY_SHAPE, ANY_TYPE, branches
 from outjax.interpreting.values import Value, canonical, fits, is_float, to_jax
 from outjax.ir import sizes
 from outjax.signature import Port, Signature
-
-_COMPARISONS = {">=": operator.ge, "<=": operator.le, "==": operator.eq}
 
 
 def is_name(text: Any) -> bool:
@@ -117,9 +113,7 @@ def check_free_sizes(signature: Signature, shapes: Sequence[sizes.Shape]) -> Non
             where = ", ".join(f"{name} = {value}" for name, value in variables.items())
             raise UsageError(f"The input {port} cannot take the shape {given}, with {where}.")
     for constraint in signature.constraints:
-        left, comparison, right = re.split("(>=|<=|==)", constraint)
-        sides = jax.export.symbolic_shape(f"{left}, {right}", scope=scope)
-        if solved(sides) and not _COMPARISONS[comparison](*sizes.substitute(sides, variables)):
+        if not sizes.holds(constraint, variables):
             raise UsageError(f"The inputs' shapes break the constraint {constraint}.")
 
 

@@ -1,6 +1,5 @@
 """What free sizes demand of the inputs' shapes, as data that model.js evaluates."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,8 +7,6 @@ import jax
 
 from outjax.ir import sizes
 from outjax.signature import Signature
-
-_RELATION = re.compile("(==|>=|<=)")
 
 
 def size_rules(signature: Signature) -> list[dict[str, Any]]:
@@ -32,7 +29,7 @@ def size_rules(signature: Signature) -> list[dict[str, Any]]:
                 text = f"that axis {axis} of {signature.inputs[index].name} is {size}"
                 rules.append((text, given, "==", wanted))
     for constraint in signature.constraints:
-        left, relation, right = _RELATION.split(constraint)
+        left, relation, right = sizes.split_constraint(constraint)
         sides = tuple(map(parse, (left, right)))
         if sizes.variables_in(sides) <= variables.keys():
             first, second = (sizes.compute(side, variables, tree) for side in sides)

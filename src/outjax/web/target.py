@@ -4,13 +4,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
+from outjax.check import run_in_jax, tolerance_of
 from outjax.errors import OutjaxError, UsageError
-from outjax.frontend.mistakes import explained
-from outjax.ir.types import is_float
 from outjax.onnx.target import OnnxTarget
 from outjax.target import Function, Target, Written
 from outjax.web import folder, placement
@@ -64,7 +61,9 @@ class WebTarget(Target):
         }
         folder.write_module(path, function.signature, settings)
         folder.write_page(path, function.title.strip("<>") or "model", function.description)
-        folder.write_example(path, function.examples, _answers(function), _tolerance(function))
+        answers = run_in_jax(function.call, function.examples)
+        tolerance = max(_LEAST_TOLERANCE, tolerance_of(function.graph))
+        folder.write_example(path, function.examples, answers, tolerance)
         folder.write_manifest(path)
         return Written(written.operators, [*written.notes, *places.notes(), runtime.note])
 
@@ -73,15 +72,3 @@ class WebTarget(Target):
 
     def owns(self, existing: Path) -> bool:
         return folder.is_untouched(existing)
-
-
-def _answers(function: Function) -> list[np.ndarray]:
-    with explained(), jax.default_device(jax.devices("cpu")[0]):
-        return list(map(np.asarray, jax.jit(function.call)(*function.examples)))
-
-
-def _tolerance(function: Function) -> float:
-    """A result is only as precise as the narrowest float on the way to it."""
-    nodes = (*function.graph.inputs, *function.graph.walk())
-    floats = {type.dtype for node in nodes for type in node.types if is_float(type.dtype)}
-    return max([_LEAST_TOLERANCE, *(16 * float(jnp.finfo(dtype).eps) for dtype in floats)])
