@@ -14,7 +14,7 @@ from outjax.passes.support import Condition, dtypes, requires
 from outjax.tflite.model import Tensor
 from outjax.tflite.rules.table import COPIED, emit_as, rules
 from outjax.tflite.rules.weights import as_float32, weights_of
-from outjax.tflite.writer import Writer
+from outjax.tflite.writer import Operand, Writer
 
 _wide_rows = requires("several axes", lambda node: node.rank > 1)
 
@@ -67,14 +67,14 @@ def _combines(*kinds: str) -> Condition:
 @rules.emits(segments, when=dtypes(F32, I32) & _combines("add") & _wide_rows)
 def _(out: Writer, node: Node) -> Tensor:
     updates, rows = node.inputs
-    operands = [out.reshape(rows, (rows.size, 1)), updates, out.sizes(node.shape)]
+    operands: list[Operand] = [out.reshape(rows, (rows.size, 1)), updates, out.sizes(node.shape)]
     return out.builtin("SCATTER_ND", operands, node.type)
 
 
 @rules.emits(segments, when=dtypes(F32, I32))
 def _(out: Writer, node: Node) -> Tensor:
     kind = {"add": "SUM", "multiply": "PROD", "max": "MAX"}[node.attrs["combine"]]
-    operands = [*node.inputs, out.size(node.attrs["length"])]
+    operands: list[Operand] = [*node.inputs, out.size(node.attrs["length"])]
     return out.builtin(f"UNSORTED_SEGMENT_{kind}", operands, node.type)
 
 

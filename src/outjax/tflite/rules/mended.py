@@ -110,7 +110,7 @@ def _wave(out: Writer, x: Node, function: Op, exact: bool) -> Tensor:
 
 @rules.emits(wave, when=floats)
 def _(out: Writer, node: Node) -> Tensor:
-    return _wave(out, *node.inputs, **node.attrs)
+    return _wave(out, node.inputs[0], **node.attrs)
 
 
 def _is_small_angle(x: Node) -> bool:

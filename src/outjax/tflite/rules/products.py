@@ -23,7 +23,7 @@ from outjax.tflite.writer import Operand, Writer
 def _fully_connected(out: Writer, node: Node, bias: Operand) -> Tensor:
     x, weights = node.inputs[0], weights_of(node.inputs[1])
     assert weights is not None
-    operands = [x, as_float32(out, weights.T), bias]
+    operands: list[Operand] = [x, as_float32(out, weights.T), bias]
     return out.builtin("FULLY_CONNECTED", operands, node.type, keep_num_dims=node.rank > 2)
 
 

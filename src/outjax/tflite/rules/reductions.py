@@ -58,11 +58,11 @@ def _(out: Writer, node: Node) -> Tensor:
 
 @rules.emits(ops.cumsum, when=numbers)
 def _(out: Writer, node: Node) -> Tensor:
-    operands = [*node.inputs, np.int32(node.attrs["axis"])]
+    operands: list[Operand] = [*node.inputs, np.int32(node.attrs["axis"])]
     return out.builtin("CUMSUM", operands, node.type, reverse=node.attrs["reverse"])
 
 
 @rules.emits(ops.ordered_top_k, when=dtypes(F32, I32, I64))
 def _(out: Writer, node: Node) -> list[Tensor]:
-    operands = [*node.inputs, out.reshape(out.size(node.attrs["k"]), ())]
+    operands: list[Operand] = [*node.inputs, out.reshape(out.size(node.attrs["k"]), ())]
     return list(out.multiple("TOPK_V2", operands, node.types))

@@ -131,7 +131,7 @@ def _(out: Writer, node: Node) -> Tensor:
 
 @rules.emits(ops.strided_slice, when=_sliced)
 def _(out: Writer, node: Node) -> Tensor:
-    return sliced(out, *node.inputs, **node.attrs)
+    return sliced(out, node.inputs[0], **node.attrs)
 
 
 def _corner(out: Writer, starts: tuple[Node, ...]) -> Tensor:
@@ -150,7 +150,7 @@ def _(out: Writer, node: Node) -> Tensor:
 
 @rules.emits(ops.dynamic_update_slice, when=dtypes(*COPIED) & max_rank(8))
 def _(out: Writer, node: Node) -> Tensor:
-    operands = [*node.inputs[:2], _corner(out, node.inputs[2:])]
+    operands: list[Operand] = [*node.inputs[:2], _corner(out, node.inputs[2:])]
     return out.builtin("DYNAMIC_UPDATE_SLICE", operands, node.type)
 
 
