@@ -77,7 +77,11 @@ emit_as({ops.bit_xor: "BITWISE_XOR"}, dtypes(I8, I16, I32, U8, U16, U32) & few_a
 emit_as({ops.shift_right_arithmetic: "RIGHT_SHIFT"}, dtypes(I8, I16, I32) & few_axes)
 emit_as({ops.shift_right_logical: "RIGHT_SHIFT"}, dtypes(U8, U16, U32) & few_axes)
 emit_as({ops.bitcast: "BITCAST"}, dtypes(*STORED))
-emit_as({ops.convert: "CAST"}, dtypes(*_CAST) & requires("no uint64", lambda n: n.dtype in _CAST))
+emit_as(
+    {ops.convert: "CAST"},
+    dtypes(*_CAST)
+    & requires("a result of a standard dtype, not uint64", lambda n: n.dtype in _CAST),
+)
 emit_as(
     {ops.convert: "BITCAST"},
     requires("int64 beside uint64", lambda node: {node.data_dtype, node.dtype} == {I64, U64}),
