@@ -1,0 +1,38 @@
+"""Files written by each released format version still load whole. They are never rewritten."""
+
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import outjax
+from tests.support import assert_same, normal
+
+WEIGHTS = np.arange(6, dtype=np.float32).reshape(3, 2) / 4
+
+
+@jax.custom_vjp
+def straight_through(x):
+    return jnp.floor(x)
+
+
+straight_through.defvjp(lambda x: (jnp.floor(x), None), lambda _, cotangent: (cotangent,))
+
+
+def stored(obs, key):
+    """What the files hold, with `shapes=("b, 3", None)` and `with_gradient=True`."""
+    return {"y": straight_through(obs["x"] @ WEIGHTS), "keys": (key, None)}
+
+
+@pytest.mark.parametrize("name", ["v1/model.onnx", "v1/model.tflite", "v1/savedmodel"])
+def test_a_released_file_loads(name):
+    loaded = outjax.load(Path(__file__).parent / name)
+    obs, key = {"x": normal(5, 3)}, jax.random.key(3)
+    result = loaded(obs, key)
+    assert jax.tree.structure(result) == jax.tree.structure(stored(obs, key))
+    assert result["keys"][0] == key
+    assert_same(result["y"], stored(obs, key)["y"])
+    gradients = (jax.grad(lambda o, f=f: f(o, key)["y"].sum())(obs) for f in (loaded, stored))
+    assert_same(*gradients)
