@@ -83,8 +83,8 @@ def population_count(x: Array) -> Array:
     """Sums pairs of bits, then nibbles, then bytes."""
     bits = _unsigned(x) if _width(x) >= 32 else _unsigned(x).astype(U32)
 
-    def in_every_byte(pattern: int) -> np.generic:
-        return bits.dtype.type(int.from_bytes(bytes([pattern]) * bits.dtype.itemsize))
+    def in_every_byte(pattern: int) -> np.ndarray:
+        return np.array(int.from_bytes(bytes([pattern]) * bits.dtype.itemsize), bits.dtype)
 
     bits = bits - (shifted_down(bits, 1) & in_every_byte(0x55))
     bits = (bits & in_every_byte(0x33)) + (shifted_down(bits, 2) & in_every_byte(0x33))

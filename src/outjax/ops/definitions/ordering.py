@@ -40,7 +40,7 @@ def _(x: Array, *, k: Dim) -> tuple[Array, Array]:
             jnp.where(swap, their_origins, origins),
         )
 
-    start = (as_index(1), as_index(1), x, jnp.broadcast_to(here, x.shape))
+    start: tuple[Array, ...] = (as_index(1), as_index(1), x, jnp.broadcast_to(here, x.shape))
     _, _, values, origins = lax.while_loop(lambda state: state[0] < length, exchange, start)
     return lax.slice_in_dim(values, 0, k, axis=axis), lax.slice_in_dim(origins, 0, k, axis=axis)
 

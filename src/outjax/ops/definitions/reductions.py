@@ -52,7 +52,7 @@ def _running(combine: Combine, operands: Sequence[Array], axis: int) -> list[Arr
 
     if not isinstance(shape[axis], int):
         end = as_index(shape[axis])
-        return lax.while_loop(lambda state: state[0] < end, widen, (np.int32(1), [*operands]))[1]
+        return lax.while_loop(lambda state: state[0] < end, widen, (as_index(1), [*operands]))[1]
     xs, reach = list(operands), 1
     while reach < shape[axis]:
         earlier = [lax.slice_in_dim(x, 0, shape[axis] - reach, axis=axis) for x in xs]

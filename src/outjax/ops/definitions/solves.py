@@ -61,10 +61,10 @@ def lu(a: Array) -> tuple[Array, Array, Array]:
             take_along(permutation, order),
         )
 
-    unmoved = [jnp.broadcast_to(positions(n), (*batch, n)) for n in (count, height)]
+    swaps, permutation = (jnp.broadcast_to(positions(n), (*batch, n)) for n in (count, height))
     # The last row has nothing below it to eliminate.
     steps = core.max_dim(0, core.min_dim(height - 1, width)) if a.size != 0 else 0
-    return repeat(steps, eliminate, (a, *unmoved))
+    return repeat(steps, eliminate, (a, swaps, permutation))
 
 
 @primitive("lu_pivots_to_permutation")

@@ -149,7 +149,7 @@ def svd(a: Array, *, full_matrices: bool, compute_uv: bool, subset_by_index: Any
             (height, height if full_matrices else count),
             (width if full_matrices else count, width),
         )
-        u, vh = (jnp.broadcast_to(jnp.eye(*s, dtype=a.dtype), (*batch, *s)) for s in shapes)
+        u, vh = (jnp.broadcast_to(jnp.eye(m, n, dtype=a.dtype), (*batch, m, n)) for m, n in shapes)
         values = jnp.zeros((*batch, count), a.real.dtype)
     elif _is_tall(height, width):
         values, v, uh = _decomposed(adjoint(a), full_matrices)
