@@ -49,9 +49,21 @@ def test_half_precision_attention_is_whole(tmp_path):
     def attend(x):
         return jax.nn.dot_product_attention(x, x[:, :, :2], x[:, :, 2:], is_causal=True)
 
-    x = normal(2, 6, 4, 8).astype(jnp.bfloat16)
+    # A depth of 8 aborts JAX 0.12.1's own compiler on AVX2.
+    x = normal(2, 6, 4, 5).astype(jnp.bfloat16)
     report = assert_exports(attend, (x,), tmp_path / "model.onnx", tolerance=2**-6)
     assert report.operators["Attention"] == 1
+
+
+def test_small_sigmoids_stay_precise_under_a_logarithm_or_a_division(tmp_path):
+    def loss(x):
+        p = jax.nn.sigmoid(x)
+        return jnp.log(jnp.clip(p, 1e-30)), 1 / jax.nn.sigmoid(jnp.log(p).mean(0))
+
+    x = np.linspace(-40, 5, 24, dtype="f").reshape(2, 12)
+    assert_exports(loss, (x,), tmp_path / "model.onnx")
+    gate = assert_exports(lambda x: x * jax.nn.sigmoid(x + 1), (x,), tmp_path / "gate.onnx")
+    assert gate.operators["Sigmoid"] == 1
 
 
 def test_threads_do_not_race_on_repeated_rows(tmp_path):

@@ -12,6 +12,7 @@ from outjax.onnx import runner
 from outjax.onnx.model import Assembler, store
 from outjax.onnx.rules import support_at
 from outjax.onnx.rules.table import BITCAST_OPSET
+from outjax.onnx.sigmoids import with_precise_sigmoids
 from outjax.onnx.writer import Body, Shared, standalone
 from outjax.passes.pipeline import prepare
 from outjax.signature import METADATA_KEY, write_metadata
@@ -59,9 +60,9 @@ class OnnxTarget(Target):
     def _body(self, shared: Shared, function: Function, file: Sequence[Function]) -> Body:
         if self.opset < BITCAST_OPSET:
             _refuse_signed_nan(function)
-        graph = prepare(
-            function.graph, self.support, channels_last=False, beside=[f.graph for f in file]
-        )
+        others = [other.graph for other in file if other is not function]
+        graph = with_precise_sigmoids(function.graph)
+        graph = prepare(graph, self.support, channels_last=False, beside=others)
         return standalone(shared, graph, [port.name for port in function.signature.inputs])
 
     def run(self, path: Path, function: Function, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
