@@ -79,12 +79,14 @@ def trace_function(
     try:
         graph = _graph_of(call, types)
     except TraceError as error:
-        if not modules.only_counts_keys(fn, error.__cause__):
+        if not modules.needs_a_copy(fn, error.__cause__):
             raise
-        traced = modules.on_a_copy(fn, error)
+        traced = modules.on_a_copy(fn)
         graph = _graph_of(call, types)
-        if any(node.op.name.startswith(("random_", "raw_bits")) for node in graph.walk()):
-            raise  # the file would make the same draws at every call
+        # The file would make the same draws, or start from the same state, at every call.
+        draws = any(node.op.name.startswith(("random_", "raw_bits")) for node in graph.walk())
+        if draws or modules.changes_state(fn, tree.unflatten(map(Leaf.unpack, leaves, examples))):
+            raise
     if not graph.outputs:
         raise UsageError("The function returns no arrays, so there is nothing to export.")
     kept = list(range(len(leaves))) if keep_unused else _needed_inputs(graph)

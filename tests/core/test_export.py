@@ -196,6 +196,28 @@ def test_a_module_that_only_counts_its_keys_exports(path):
     assert_same(runner.run_file(path, [X[None]]), model(X[None]))
 
 
+class Stacked(nnx.Module):
+    def __init__(self):
+        def layer(key):
+            rngs = nnx.Rngs(key)
+            return nnx.Sequential(nnx.Linear(3, 3, rngs=rngs), nnx.BatchNorm(3, rngs=rngs))
+
+        self.layers = nnx.vmap(layer)(jax.random.split(jax.random.key(0), 4))
+
+    def __call__(self, x):
+        step = nnx.scan(lambda x, layer: layer(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        return step(x, self.layers)
+
+
+def test_a_module_that_scans_its_layers_exports_in_inference_mode_only(path):
+    model = Stacked()
+    with pytest.raises(outjax.OutjaxError, match="training mode"):
+        outjax.export(model, X, path)
+    model.eval()
+    outjax.export(model, X, path, shapes="b, 3")
+    assert_same(runner.run_file(path, [X]), model(X))
+
+
 def test_an_unknown_ending_is_refused(tmp_path):
     with pytest.raises(outjax.OutjaxError, match=r"model\.pt.*\.onnx or \.tflite"):
         outjax.export(jnp.sin, X, tmp_path / "model.pt")

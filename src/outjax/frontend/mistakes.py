@@ -10,9 +10,17 @@ from outjax.frontend.sources import source_of_error
 
 _LONGEST_CAUSE = 500
 _TRAINING_ERRORS = (
-    *("TraceContextError", "InvalidRngError", "ModifyScopeVariableError", "MissingRNGError"),
+    "TraceContextError",
+    "InvalidRngError",
+    "ModifyScopeVariableError",
+    "MissingRNGError",
 )
-_TRAINING_PHRASES = ("Dropout requires a key", "no `rngs` argument", "`deterministic`")
+_TRAINING_PHRASES = (
+    "Dropout requires a key",
+    "no `rngs` argument",
+    "`deterministic`",
+    "different trace level",
+)
 
 
 def _explain(error: Exception) -> tuple[str, str]:
@@ -36,7 +44,8 @@ def _explain(error: Exception) -> tuple[str, str]:
         return (
             f"The model changes its state or draws random numbers, as in training mode: {said}",
             "Put it in inference mode: model.eval() in NNX, eqx.nn.inference_mode in Equinox,"
-            " deterministic=True and use_running_average=True in Linen.",
+            " deterministic=True and use_running_average=True in Linen. Export an NNX module or"
+            " its method, not a closure over it.",
         )
     return f"JAX cannot trace the function. {type(error).__name__}: {said}", ""
 

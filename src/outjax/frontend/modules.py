@@ -1,34 +1,44 @@
-"""NNX modules that count their random keys without using them, as `nnx.RNN` does."""
+"""NNX modules that `jax.jit` cannot close over, though a call leaves their arrays as they were.
+
+`nnx.RNN` counts random keys that it does not use, and `nnx.scan` writes its layers back.
+"""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+
+_REACHED_FROM_OUTSIDE = ("Cannot mutate RngCount", "Cannot extract graph node")
 
 
-def only_counts_keys(fn: Callable[..., Any], error: BaseException | None) -> bool:
-    """Whether tracing failed because a module, or its method, advanced an RNG stream."""
+def needs_a_copy(fn: Callable[..., Any], error: BaseException | None) -> bool:
+    """Whether tracing failed because `fn` is a module, or its method, made outside the trace."""
     nnx = sys.modules.get("flax.nnx")
     is_module = nnx is not None and isinstance(getattr(fn, "__self__", fn), nnx.Module)
-    return is_module and "Cannot mutate RngCount" in str(error)
+    return is_module and any(phrase in str(error) for phrase in _REACHED_FROM_OUTSIDE)
 
 
-def on_a_copy(fn: Callable[..., Any], error: Exception) -> Callable[..., Any]:
-    """`fn` on a fresh copy of its module. Raises `error` if it changes anything but RNG counts."""
+def _call_a_copy(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """The result, and for each array that the call replaced whether it is still equal."""
     nnx = sys.modules["flax.nnx"]
     module = getattr(fn, "__self__", fn)
+    copy = nnx.merge(*nnx.split(module), copy=True)
 
-    def call(*args: Any) -> Any:
-        copy = nnx.merge(*nnx.split(module), copy=True)
+    def state() -> list[Any]:
+        return jax.tree.leaves(nnx.state(copy, nnx.Not(nnx.RngState)))
 
-        def state() -> list[Any]:
-            return jax.tree.leaves(nnx.state(copy, nnx.Not(nnx.RngState)))
+    before = state()
+    result = (copy if fn is module else getattr(copy, fn.__name__))(*args)
+    replaced = [(old, new) for old, new in zip(before, state()) if old is not new]
+    return result, [jnp.array_equal(old, new, equal_nan=True) for old, new in replaced]
 
-        before = state()
-        result = (copy if fn is module else getattr(copy, fn.__name__))(*args)
-        if any(old is not new for old, new in zip(before, state())):
-            raise error
-        return result
 
-    return call
+def on_a_copy(fn: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: _call_a_copy(fn, args)[0]
+
+
+def changes_state(fn: Callable[..., Any], examples: Sequence[Any]) -> bool:
+    """Whether a call changes anything but RNG counts."""
+    return not all(jax.jit(lambda *args: _call_a_copy(fn, args)[1])(*examples))
