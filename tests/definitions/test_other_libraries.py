@@ -87,3 +87,18 @@ def test_a_numpyro_log_density_and_its_gradient(target):
 
     parameters = {"shape": np.float32(1.5), "weights": normal(3)}
     assert_conforms(target, function, parameters, normal(8, 3), np.arange(8, dtype=np.int32))
+
+
+@on_both_targets
+def test_an_interpreted_pallas_kernel(target):
+    from jax.experimental import pallas
+
+    def kernel(x, result):
+        result[...] = x[...] - x[...].max()
+
+    x, block = normal(8), pallas.BlockSpec((4,), lambda i: i)
+    layout = {"grid": (2,), "in_specs": [block], "out_specs": block}
+    call = pallas.pallas_call(
+        kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), **layout, interpret=True
+    )
+    assert_conforms(target, call, x)

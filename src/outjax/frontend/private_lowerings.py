@@ -17,7 +17,7 @@ def lowered_function(primitive: Primitive) -> Callable[..., Any] | None:
         rule = getattr(entry, "rule", entry)
         if inspect.isfunction(rule) and rule.__qualname__.startswith("lower_fun."):
             return inspect.getclosurevars(rule).nonlocals["fun"]
-    return _BEHIND_SHARDING.get(primitive.name)
+    return _BEHIND_DEVICES.get(primitive.name)
 
 
 def _private(module: str, name: str) -> Any:
@@ -40,8 +40,15 @@ def _ragged_dot(*arrays: Array, **params: Any) -> Array:
     return _private("lax.lax", "_ragged_dot_general_impl")(*arrays, **params)
 
 
-# Lowerings that deal with device meshes first, and then trace one of these.
-_BEHIND_SHARDING: dict[str, Callable[..., Any]] = {
+def _pallas_call(*arrays: Array, interpret: Any, **params: Any) -> list[Array]:
+    if interpret is not True:
+        raise NotImplementedError("A Pallas kernel is JAX code only with interpret=True.")
+    return _private("pallas.hlo_interpreter", "pallas_call_hlo_interpret")(*arrays, **params)
+
+
+# Lowerings that deal with devices first, and then trace one of these.
+_BEHIND_DEVICES: dict[str, Callable[..., Any]] = {
+    "pallas_call": _pallas_call,
     "ragged_dot_general": _ragged_dot,
     "random_gamma": _gamma,
     "random_gamma_grad": _gamma_gradient,
