@@ -180,3 +180,13 @@ def test_composites_and_branches(path):
     loaded = round_trip(fn, normal(2, 4), path)
     for x in (abs(normal(2, 4)), -abs(normal(2, 4))):
         assert_same(jax.jacrev(loaded)(x), jax.jacrev(fn)(x))
+
+
+def test_a_slice_that_starts_at_a_gathered_position(path):
+    def fn(x, starts, i):
+        return jax.lax.dynamic_slice_in_dim(x, jnp.clip(starts, 0, 4)[i], 2)
+
+    x, starts = normal(6, 3), np.int32([3, 0, 2, 1])
+    loaded = jax.jit(round_trip(fn, (x, starts, np.int32(0)), path))
+    for i in np.int32([0, 1, 2, 9]):
+        assert_same(loaded(x, starts, i), fn(x, starts, i))

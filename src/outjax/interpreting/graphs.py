@@ -259,7 +259,7 @@ class Context:
             raise NeedsValue
         operands = {read: trial[read] for read in step.reads} if step else {}
         narrow = all(x.dtype.kind in "iu" and is_small(x.shape) for x in operands.values())
-        if step and step.rule.affine and narrow:
+        if step and step.rule.affine and narrow and not self._has_traced_positions(step):
             for read in operands:
                 trial[read] = np.asarray(self._tried(read, trial, draw))
             trial.update(zip(step.outputs, Context(step, self.closure, trial).apply()))
@@ -267,3 +267,10 @@ class Context:
             drawn = [draw.randrange(1 << 20) for _ in range(value.size)]
             trial[key] = np.reshape(drawn, value.shape)
         return trial[key]
+
+    def _has_traced_positions(self, step: Step) -> bool:
+        """A gather or a slice is affine in its data, but not in where it reads."""
+        rule = step.rule
+        places = rule.static if rule.raw is ALL_OPERANDS else (*rule.static, *rule.raw)
+        keys = (key for n, key in enumerate(step.inputs) if n in places)
+        return any(isinstance(self.scope.get(key), Tracer) for key in keys)

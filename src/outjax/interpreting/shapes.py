@@ -22,7 +22,7 @@ from outjax.interpreting.values import (
     numbers,
     to_jax,
 )
-from outjax.ir.sizes import Dim, is_static
+from outjax.ir.sizes import Dim, is_static, is_symbolic
 
 # No axis is this long, so a bound beyond it means "to the end".
 ENDLESS = 2**31 - 1
@@ -124,10 +124,13 @@ def split(x: Value, sizes: Sequence[Dim], axis: int) -> list[Value]:
 def take(x: Value, indices: Value, axis: int) -> Value:
     """Negative indices count from the end, and those out of range are clamped."""
     axis = range(x.ndim)[axis]
-    if is_known(indices) and not has_symbols(indices) and indices.ndim == 0:
-        return x[(slice(None),) * axis + (int(indices),)]
-    if namespace(x, indices) is np and not has_symbols(indices):
-        return np.take(x, indices, axis)
+    if is_known(indices) and not has_symbols(indices):
+        if not is_symbolic(length := x.shape[axis]):
+            indices = np.clip(indices, -length, length - 1)
+        if indices.ndim == 0:
+            return x[(slice(None),) * axis + (int(indices),)]
+        if namespace(x, indices) is np:
+            return np.take(x, indices, axis)
     return to_jax(x).at[(slice(None),) * axis + (to_jax(indices),)].get(mode="clip")
 
 

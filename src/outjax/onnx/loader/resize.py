@@ -46,6 +46,13 @@ def _is_ratio(scale: float | None, size: Dim, length: Dim) -> bool:
     return size * numerator == length * denominator
 
 
+def _quotient(x: Value, y: Value) -> Value:
+    """XLA multiplies by a reciprocal, which would move a tie between two elements."""
+    xp = namespace(x)
+    tie = xp.round(2 * x / y) / 2
+    return xp.where(tie * y == x, tie, x / y)
+
+
 def _sources(mode: str, size: Dim, length: Dim, scale: Any, crop: Sequence[float]) -> Value:
     """Where in the input each element of the output lies."""
     before, after, index = windows.as_floats(size, length)
@@ -55,7 +62,7 @@ def _sources(mode: str, size: Dim, length: Dim, scale: Any, crop: Sequence[float
     spans = xp.maximum(after - 1, 1)
 
     def unscaled(position: Value) -> Value:
-        return position * before / exact
+        return _quotient(position * before, exact)
 
     match mode:
         case "half_pixel":
@@ -69,7 +76,7 @@ def _sources(mode: str, size: Dim, length: Dim, scale: Any, crop: Sequence[float
         case "asymmetric":
             return unscaled(index)
         case "align_corners":
-            return index * (before - 1) / spans
+            return _quotient(index * (before - 1), spans)
         case "tf_crop_and_resize":
             start, end = crop
             along = xp.where(after > 1, index / spans, 0.5)
