@@ -12,7 +12,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch):
     text = page.read_text()
-    links = re.findall(r"\]\((?!\w+:|#)([^)#]+)", text)
+    prose = re.sub(r"^```.*?^```", "", text, flags=re.DOTALL | re.M)
+    links = re.findall(r"\]\((?!\w+:|#)([^)#]+)", prose)
     assert [link for link in links if not (page.parent / link).exists()] == []
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "example.py"
