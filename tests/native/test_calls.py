@@ -298,3 +298,16 @@ def test_one_warning_without_the_extension(monkeypatch):
         warnings.simplefilter("always")
         assert [outjax.jit(jnp.negative)(1), outjax.jit(jnp.square)(3)] == [-1, 9]
     assert ["C extension" in str(warning.message) for warning in caught] == [True]
+
+
+def test_large_results_are_writable_and_share_nothing():
+    def fn(x):
+        return x, x.reshape(-1), x + 1, x + 1, jnp.ones_like(x), x.astype(jnp.bfloat16)
+
+    fast, x = outjax.jit(fn), jnp.asarray(normal(512, 512))
+    assert fast.explain(x).path == "jax.jit"
+    for number, result in enumerate(results := fast(x)):
+        result[...] = number
+    assert [np.unique(result).tolist() for result in results] == [[n] for n in range(6)]
+    assert_like_jax(fast, fn, x)
+    assert np.array_equal(x, normal(512, 512))

@@ -2,8 +2,8 @@
 
 import ctypes
 import functools
+import operator
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
@@ -21,8 +21,6 @@ try:
     from outjax.native import _dispatch as extension  # type: ignore[attr-defined]
 except ImportError:
     extension = None
-
-_LARGEST_COPIED_BYTES = 1 << 16
 
 
 class Specification(NamedTuple):
@@ -84,18 +82,13 @@ def _call_with_ctypes(kernel: Specification, *leaves: Any) -> Any:
     return kernel.template(results)
 
 
-def writable(result: Any, *, is_private: bool = False) -> Any:
-    """A result of JAX's as a NumPy array. A large one that nobody else has is not copied."""
-    if internals.key_words(result) is not None:
-        return result
-    array = np.asarray(result)
-    if not (is_private and array.nbytes > _LARGEST_COPIED_BYTES and array.flags.c_contiguous):
-        return array.copy()
-    interface = {"version": 3, "shape": (array.nbytes,), "typestr": "|u1"}
-    memory = SimpleNamespace(
-        __array_interface__={**interface, "data": (array.ctypes.data, False)}, owner=array
-    )
-    return np.asarray(memory).view(array.dtype).reshape(array.shape)
+def writable(result: Any) -> Any:
+    """A copy of a result of JAX's as a NumPy array. Keys stay as they are."""
+    return result if internals.key_words(result) is not None else np.array(result)
+
+
+def _taken_over(result: Any) -> np.ndarray:
+    return extension.unlock(np.asarray(result))
 
 
 def xla_caller(jaxpr: Any, used: Sequence[int], tree: Any) -> Callable[..., Any]:
@@ -109,19 +102,20 @@ def xla_caller(jaxpr: Any, used: Sequence[int], tree: Any) -> Callable[..., Any]
             *(given[i] if i in given else jnp.zeros(x.shape, x.dtype) for i, x in enumerate(avals))
         )
 
-    # JAX may hand back an argument, a constant or one array twice.
-    computed = {id(var) for eqn in inner.eqns for var in eqn.outvars}
+    # JAX may hand back an argument, a constant or one array twice. The others need no copy.
+    computed = {id(var) for eqn in inner.eqns for var in eqn.outvars if not is_key(var.aval)}
     outputs = [*map(id, inner.outvars)]
-    private = [var in computed and outputs.count(var) == 1 for var in outputs]
+    converters = [
+        _taken_over if extension and var in computed and outputs.count(var) == 1 else writable
+        for var in outputs
+    ]
 
     def call(*leaves: Any) -> Any:
-        leaves = tuple(
-            x.astype(x.dtype.newbyteorder())
-            if type(x) is np.ndarray and not x.dtype.isnative
-            else x
-            for x in leaves
-        )
-        results = zip(pruned(*leaves), private)
-        return tree.unflatten([writable(x, is_private=is_private) for x, is_private in results])
+        results = pruned(*map(_in_native_order, leaves))
+        return tree.unflatten(map(operator.call, converters, results))
 
     return call
+
+
+def _in_native_order(x: Any) -> Any:
+    return x.astype(x.dtype.newbyteorder()) if type(x) is np.ndarray and not x.dtype.isnative else x
