@@ -156,7 +156,7 @@ def measure(case):
             name: (waiting if name == "jax.jit" else calling)(function, case.args)
             for name, function in functions.items()
         },
-        rounds=31,
+        rounds=101,
     )
     ours, theirs = (in_new_process(first_call, case.name, name) for name in ("outjax", "jax"))
     return [

@@ -1,5 +1,6 @@
 """Timing rivals fairly on a noisy machine."""
 
+import random
 import statistics
 import time
 
@@ -18,7 +19,8 @@ def time_in_turn(calls, rounds=21, batch_seconds=0.01):
         call()
         counts[name] = max(1, round(batch_seconds / _seconds_per_call(call, 3)))
     samples = {name: [] for name in calls}
-    for _ in range(rounds):
-        for name, call in calls.items():
-            samples[name].append(_seconds_per_call(call, counts[name]))
+    for round_number in range(rounds):
+        # A rival inherits the caches, heap and sleeping threads of the one before it.
+        for name in random.Random(round_number).sample(list(calls), len(calls)):
+            samples[name].append(_seconds_per_call(calls[name], counts[name]))
     return {name: statistics.median(times) for name, times in samples.items()}
