@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from outjax import ops
-from outjax.ir import CONSTANT, Node, Trait
+from outjax.ir import CONSTANT, PART, Node, Trait
 from outjax.ir.sizes import is_symbolic, surely_le
 from outjax.ir.types import BOOL, is_complex, is_float, is_integer
 
@@ -52,18 +52,23 @@ def lies_within(node: Node, low: Any, high: Any) -> bool:
     return surely_le(low, lowest) and surely_le(highest, high)
 
 
+def _positions(length: Any) -> Range:
+    return 0, (_LARGEST_SIZE if is_symbolic(length) else length) - 1
+
+
 def _bounds(node: Node, depth: int) -> Range | None:
     op = node.op
     if op is CONSTANT:
         return (node.array.min().item(), node.array.max().item()) if node.size else None
     if op is ops.iota:
-        return 0, (_LARGEST_SIZE if is_symbolic(node.size) else node.size) - 1
+        return _positions(node.size)
     if op is ops.free_size:
         least = next((n for n in (1, 0) if surely_le(n, node.attrs["value"])), None)
         return None if least is None else (least, _LARGEST_SIZE)
     if op in (ops.argmax, ops.argmin):
-        length = node.inputs[0].shape[node.attrs["axes"][0]]
-        return 0, (_LARGEST_SIZE if is_symbolic(length) else length) - 1
+        return _positions(node.inputs[0].shape[node.attrs["axes"][0]])
+    if op is PART and node.attrs["index"] == 1 and (ranking := node.inputs[0]).op.name == "top_k":
+        return _positions(ranking.inputs[0].shape[ranking.attrs.get("axis", -1)])
     if op in _BOUNDED or op in _NEVER_NEGATIVE:
         return _BOUNDED.get(op, (0, math.inf))
     if any(x.type is None or is_complex(x.dtype) for x in node.inputs):

@@ -7,6 +7,7 @@ from outjax.passes.contractions import CONTRACTIONS
 from outjax.passes.recognise import (
     activations,
     attention,
+    experts,
     images,
     indexing,
     layers,
@@ -24,7 +25,7 @@ _STAGES = (
     images.RULES,
     statistics.RULES + norms.RULES + indexing.RULES + activations.RULES,
     attention.RULES,
-    CONTRACTIONS,
+    experts.RULES + CONTRACTIONS,
     layers.RULES + recurrent.RULES,
 )
 
