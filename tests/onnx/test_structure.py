@@ -142,3 +142,19 @@ def test_large_weights_go_beside_the_file(path, monkeypatch):
     assert_exports(lambda x: x @ first @ second.T, (X,), path, tolerance=1e-3)
     assert sorted(file.name for file in path.parent.iterdir()) == ["model.onnx", "model.onnx.data"]
     assert path.stat().st_size < 2000
+
+
+def test_a_residual_before_a_norm_escapes_the_slow_fusion(tmp_path):
+    def fn(x, y):
+        return jax.nn.standardize(x + y)
+
+    args = normal(2, 5, 8), normal(2, 5, 8, seed=1)
+    report = assert_exports(fn, args, tmp_path / "model.onnx")
+    assert report.operators == {"Sum": 1, "LayerNormalization": 1}
+
+
+def test_numbers_beside_a_last_axis_of_one(tmp_path):
+    def fn(x, limit):
+        return jnp.where(x < limit, 0.5, jnp.maximum(x * 3, limit) + 1)
+
+    assert_exports(fn, (normal(20, 10, 1), np.float32(0.2)), tmp_path / "model.onnx")

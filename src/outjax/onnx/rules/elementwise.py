@@ -2,6 +2,7 @@
 
 from outjax import ops
 from outjax.ir import Builder, Node, Op
+from outjax.ir.sizes import estimated_size
 from outjax.ir.types import BOOL, F32, F64, I8, I32, I64, SIGNED, U8, U32, U64, UNSIGNED
 from outjax.onnx.rules.table import (
     BITCAST_OPSET,
@@ -22,6 +23,14 @@ from outjax.passes.support import Condition, Support, dtypes, requires
 
 _is_bool, _is_integer = dtypes(BOOL), dtypes(*INTEGERS)
 _is_comparable = dtypes(I8, U8, I32, U32, I64, U64, *FLOATS)
+_FEWEST_SLOWED = 128
+
+
+def _operands(out: Writer, node: Node) -> list[Node | str]:
+    """Beside a last axis of 1, ONNX Runtime is twenty times as slow with a number of no axes."""
+    if node.shape[-1:] != (1,) or estimated_size(node.shape) < _FEWEST_SLOWED:
+        return list(node.inputs)
+    return [x if x.rank else out.filled(x, (1,) * node.rank) for x in node.inputs]
 
 
 def _direct(
@@ -29,7 +38,7 @@ def _direct(
 ) -> None:
     @table.emits(*operators, when=when)
     def _(out: Writer, node: Node) -> str:
-        return out(operators[node.op], *node.inputs, **attrs)
+        return out(operators[node.op], *_operands(out, node), **attrs)
 
 
 @RULES.emits(
@@ -64,11 +73,11 @@ _direct(is_single, {ops.hard_sigmoid: "HardSigmoid"}, alpha=1 / 6, beta=0.5)
 def _(out: Writer, node: Node) -> str:
     x, bound = node.inputs
     if node.op is ops.maximum:
-        return out("Max", x, bound)
+        return out("Max", *_operands(out, node))
     low = splat(x.inputs[1]) if x.op is ops.maximum else None
     if low is not None and splat(bound) is not None and low <= splat(bound):
         return out("Clip", *x.inputs, bound)
-    return out("Min", x, bound)
+    return out("Min", *_operands(out, node))
 
 
 @RULES.emits(

@@ -66,12 +66,23 @@ def _parameters(out: Writer, node: Node) -> list[str]:
 _on_trailing_axes = is_single & requires("the last axes", _normalises_trailing_axes)
 
 
+# Not at a web page's opset, since WebGPU has no Sum.
+@SINCE_OPSET[23].emits(ops.layer_norm, when=_on_trailing_axes)
+def _(out: Writer, node: Node) -> str:
+    """ONNX Runtime fuses an Add into a far slower kernel, SkipLayerNormalization, but not a Sum."""
+    x = node.inputs[0]
+    if x.op is not ops.add or x.rank != 3 or out.graph.uses[x] > 1:
+        return _norm(out, node)
+    is_skip = all(term.rank == 3 and term.shape[1:] == x.shape[1:] for term in x.inputs)
+    return _norm(out, node, out("Sum", *x.inputs) if is_skip else None)
+
+
 @RULES.emits(ops.layer_norm, when=_on_trailing_axes)
 @SINCE_OPSET[23].emits(ops.rms_norm, when=_on_trailing_axes)
-def _(out: Writer, node: Node) -> str:
+def _norm(out: Writer, node: Node, x: str | None = None) -> str:
     return out(
         "LayerNormalization" if node.op is ops.layer_norm else "RMSNormalization",
-        node.inputs[0],
+        x or node.inputs[0],
         *_parameters(out, node),
         axis=node.attrs["axes"][0] - node.rank,
         epsilon=node.attrs["epsilon"],

@@ -47,6 +47,7 @@ _booleans = dtypes(BOOL) & few_axes
 _words = dtypes(F32, I32) & few_axes
 _integers = dtypes(I32, I64) & few_axes
 _CAST = tuple(dtype for dtype in STORED if dtype != U64)
+_COMPARISONS = {ops.lt: "LESS", ops.le: "LESS_EQUAL", ops.eq: "EQUAL", ops.ne: "NOT_EQUAL"}
 
 
 @core_op(broadcast_alike, Trait.ELEMENTWISE, fold=np.mod)
@@ -69,8 +70,6 @@ emit_as({ops.div: "DIV", ops.absolute: "ABS", ops.sign: "SIGN"}, _words)
 emit_as({ops.neg: "NEG", floor_mod: "FLOOR_MOD"}, _integers)
 emit_as({ops.floor: "FLOOR", ops.ceil: "CEIL", ops.round_even: "ROUND"}, floats)
 emit_as({ops.power: "POW", ops.sigmoid: "LOGISTIC", ops.tanh: "TANH"}, floats)
-emit_as({ops.lt: "LESS", ops.le: "LESS_EQUAL"}, numbers)
-emit_as({ops.eq: "EQUAL", ops.ne: "NOT_EQUAL"}, dtypes(BOOL, F32, I32, I64) & few_axes)
 emit_as({ops.bit_and: "LOGICAL_AND", ops.bit_or: "LOGICAL_OR"}, _booleans)
 emit_as({ops.bit_xor: "NOT_EQUAL"}, _booleans)
 emit_as({ops.bit_xor: "BITWISE_XOR"}, dtypes(I8, I16, I32, U8, U16, U32) & few_axes)
@@ -86,6 +85,15 @@ emit_as(
     {ops.convert: "BITCAST"},
     requires("int64 beside uint64", lambda node: {node.data_dtype, node.dtype} == {I64, U64}),
 )
+
+
+@rules.emits(ops.lt, ops.le, when=numbers)
+@rules.emits(ops.eq, ops.ne, when=dtypes(BOOL, F32, I32, I64) & few_axes)
+def _(out: Writer, node: Node) -> Tensor:
+    """Along a last axis of 1 the kernels broadcast one element at a time."""
+    is_column = node.rank > 1 and node.shape[-1] == 1
+    operands = [at_full_size(out, x, node) if is_column else x for x in node.inputs]
+    return out.builtin(_COMPARISONS[node.op], operands, node.type)
 
 
 def _wraps_uint64(node: Node) -> bool:
