@@ -66,8 +66,11 @@ def trace_function(
     ]
     seen: dict[str, Any] = {}
 
+    def arguments(arrays: Sequence[Any]) -> tuple:
+        return jax.tree.unflatten(tree, map(Leaf.unpack, leaves, arrays))
+
     def call(*arrays: Any) -> list[Any]:
-        result = traced(*jax.tree.unflatten(tree, map(Leaf.unpack, leaves, arrays)))
+        result = traced(*arguments(arrays))
         derived, results = boundary.output_names(result), jax.tree.leaves(result)
         outputs = [Leaf.of(_as_value(y), f"The result {n}") for y, n in zip(results, derived)]
         if not seen:
@@ -85,7 +88,7 @@ def trace_function(
         graph = _graph_of(call, types)
         # The file would make the same draws, or start from the same state, at every call.
         draws = any(node.op.name.startswith(("random_", "raw_bits")) for node in graph.walk())
-        if draws or modules.changes_state(fn, tree.unflatten(map(Leaf.unpack, leaves, examples))):
+        if draws or modules.changes_state(fn, arguments(examples)):
             raise
     if not graph.outputs:
         raise UsageError("The function returns no arrays, so there is nothing to export.")
