@@ -23,7 +23,8 @@ def summarise(target: str, cases: str, verdicts: Sequence[tuple[str, Verdict]]) 
     lacking = Counter(group for group, outcome in ran if outcome != "passed")
     return (
         *(target, cases, jax.__version__, str(len(ran))),
-        f"{counts['passed']} ({counts['passed'] / max(1, len(ran)):.1%})",
+        # Rounded down, so that 100% means all.
+        f"{counts['passed']} ({1000 * counts['passed'] // max(1, len(ran)) / 10}%)",
         *(str(counts[outcome]) for outcome in ("refused", "wrong", "failed")),
         ", ".join(f"{group} ({count})" for group, count in sorted(lacking.items())),
     )

@@ -155,3 +155,13 @@ def test_free_sizes_as_results_and_as_loop_state(exported):
         return 0, jnp.zeros(x.size, int), 0
 
     exported(fn, normal(3), shapes="n", other_args=[(normal(5),), (normal(1),)])
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int16", "bool"])
+def test_seven_axes_of_integers_are_broadcast_and_joined(dtype, exported):
+    def fn(x):
+        spread = jnp.broadcast_to(x, (2, 2, 3, 2, 2, 2, 1))
+        return jnp.concatenate([spread, spread[::-1]], -1)
+
+    x = np.arange(12).reshape(2, 1, 3, 1, 2, 1, 1).astype(dtype)
+    assert exported(fn, x)["CONCATENATION"] == 1

@@ -1,5 +1,6 @@
 """Rewriting a graph until a target supports every node: ops, dtypes and ranks in one fixpoint."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from outjax import ops
@@ -118,9 +119,11 @@ class _Legaliser:
         if node.op not in self.support.emitters and node.op not in self.support.lowerings:
             return
         retypings = widen.integer_strategies(node) if depth else ()
-        for strategy in (*retypings, *rank_strategies(node)):
+        # One change before two, or a dtype and its twin would each be changed for the other.
+        strategies = (*retypings, *rank_strategies(node))
+        for more, strategy in itertools.product(range(depth + 1), strategies):
             trial = Graph(node.inputs, strategy(Builder(constants.RULES), node))
-            if all(self._is_served(new, node, depth) for new in trial.nodes if new.op is node.op):
+            if all(self._is_served(new, node, more) for new in trial.nodes if new.op is node.op):
                 yield strategy
 
     def _is_served(self, new: Node, old: Node, depth: int) -> bool:
