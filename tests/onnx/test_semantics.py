@@ -127,3 +127,12 @@ def test_mutable_references_become_values(tmp_path):
         return total[...]
 
     assert_exports(count, (normal(4),), tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int16", "uint16", "bool"])
+def test_a_filled_array_of_a_narrow_type(dtype, tmp_path):
+    def fn(x):
+        cache = lax.dynamic_update_slice(jnp.ones((4, 3), dtype), x.astype(dtype), (1, 0))
+        return cache, jnp.zeros((2, 5), dtype), jnp.broadcast_to(x.astype(dtype), (2, 1, 3))
+
+    assert_exports(fn, (abs(normal(1, 3)),), tmp_path / "model.onnx")

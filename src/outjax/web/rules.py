@@ -56,9 +56,9 @@ def _kernel(op: Op, operator: str) -> Op:
 
 def _has_native_dtype(node: Node) -> bool:
     """Shaders compute in 32 bits, so narrower data is widened round each op."""
-    if node.op is ops.convert or node.regions:
+    if node.op in (ops.convert, ops.broadcast) or node.regions:
         return True
-    if node.data_dtype in (BOOL, U8) and node.op in (ops.reshape, ops.broadcast, ops.lookup):
+    if node.data_dtype in (BOOL, U8) and node.op in (ops.reshape, ops.lookup):
         return True
     if node.data_dtype == BOOL:
         return node.op.has(Trait.ELEMENTWISE) and node.op is not ops.eq

@@ -5,9 +5,9 @@ import numpy as np
 from outjax import ops
 from outjax.ir import Node, Shape, Trait
 from outjax.ir.sizes import is_static, is_symbolic, surely_le
-from outjax.ir.types import BOOL, I8, I32, I64, U8, U32, U64
+from outjax.ir.types import BOOL, F32, I8, I32, I64, U8, U32, U64
 from outjax.onnx.rules.reductions import reduce_directly
-from outjax.onnx.rules.table import FLOATS, INTEGERS, RULES, is_storable
+from outjax.onnx.rules.table import FLOATS, RULES, is_storable
 from outjax.onnx.writer import Writer
 from outjax.ops.shapes import slice_limits
 from outjax.passes.support import dtypes
@@ -39,13 +39,15 @@ def _(out: Writer, node: Node) -> str:
     return out("Transpose", *node.inputs, perm=node.attrs["order"])
 
 
-@RULES.emits(ops.broadcast, when=dtypes(BOOL, *INTEGERS, *FLOATS))
+@RULES.emits(ops.broadcast, when=is_storable)
 def _(out: Writer, node: Node) -> str:
     [x] = node.inputs
     kept = x.shape or (1,) * node.rank
-    return out(
-        "Expand", x, out.ints(1 if old == new else new for old, new in zip(kept, node.shape))
-    )
+    shape = out.ints(1 if old == new else new for old, new in zip(kept, node.shape))
+    # Some 16-bit kernels are missing, and the legaliser's cast would move ahead of the broadcast.
+    if x.dtype.itemsize == 2:
+        return out.cast(out("Expand", out.cast(x, F32), shape), x.dtype)
+    return out("Expand", x, shape)
 
 
 def _tiling_slices(out: Writer, node: Node, axis: int) -> list[Node] | None:
