@@ -8,6 +8,7 @@ from jax import Array
 
 from outjax import ops
 from outjax.ir import Builder, Node, Trait
+from outjax.ir.sizes import estimated_size
 from outjax.ir.types import (
     BOOL,
     F16,
@@ -47,6 +48,7 @@ _booleans = dtypes(BOOL) & few_axes
 _words = dtypes(F32, I32) & few_axes
 _integers = dtypes(I32, I64) & few_axes
 _CAST = tuple(dtype for dtype in STORED if dtype != U64)
+_LONG_COLUMN = 1024
 _COMPARISONS = {ops.lt: "LESS", ops.le: "LESS_EQUAL", ops.eq: "EQUAL", ops.ne: "NOT_EQUAL"}
 
 
@@ -91,7 +93,7 @@ emit_as(
 @rules.emits(ops.eq, ops.ne, when=dtypes(BOOL, F32, I32, I64) & few_axes)
 def _(out: Writer, node: Node) -> Tensor:
     """Along a last axis of 1 the kernels broadcast one element at a time."""
-    is_column = node.rank > 1 and node.shape[-1] == 1
+    is_column = node.shape[-1:] == (1,) and estimated_size(node.shape) >= _LONG_COLUMN
     operands = [at_full_size(out, x, node) if is_column else x for x in node.inputs]
     return out.builtin(_COMPARISONS[node.op], operands, node.type)
 
