@@ -75,9 +75,10 @@ def test_matrices_of_a_free_size(tmp_path):
     assert_exports(function, (normal(3, 3),), path, shapes="n, n", other_args=others)
 
 
-def test_the_graph_does_not_grow_with_the_matrix(tmp_path):
+@on_both_targets
+def test_the_graph_does_not_grow_with_the_matrix(target, tmp_path):
     def operators(size):
         program = outjax.trace(lambda a: (factors(a), spectra(a)), (normal(size, size),))
-        return program.save(tmp_path / "f.onnx", check=False).operators.total()
+        return program.save(tmp_path / f"f.{target}", check=False).operators.total()
 
     assert operators(200) <= operators(20)

@@ -20,7 +20,7 @@ few_axes = max_rank(MOST_AXES)
 floats = dtypes(F32) & few_axes
 numbers = dtypes(F32, I32, I64) & few_axes
 
-_WORTH_FILLING = 64
+_WORTH_FILLING = 16
 
 
 def emit_as(builtins: dict[Op, str], when: Condition) -> None:
