@@ -52,6 +52,11 @@ def is_unit_reshape(node: Node) -> bool:
     )
 
 
+def is_plain_gather(node: Node) -> bool:
+    """Whether every element of the result is one of its table's, and none a fill value."""
+    return node.op is ops.lookup or (node.op is ops.take and node.attrs["clip"])
+
+
 def inverse(order: Sequence[int]) -> Axes:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 

@@ -6,7 +6,7 @@ from outjax.ir.sizes import estimated_size
 from outjax.ir.types import I32, is_float
 from outjax.ops.products import split_spec
 from outjax.passes.contractions import Term, only, without
-from outjax.passes.matching import is_unit_reshape, reshaped
+from outjax.passes.matching import is_plain_gather, is_unit_reshape, reshaped
 
 RULES = Rewrites()
 # In rows of a large product: the cost of gathering a matrix to use it once, and of reading one.
@@ -16,7 +16,7 @@ _GATHERING, _READING = 16, 5
 def _table_and_choices(b: Builder, weights: Node) -> tuple[Node, Node] | None:
     """The stack of matrices that `weights` come from, and the position of each in it."""
     gather = weights.inputs[0] if is_unit_reshape(weights) else weights
-    if not (gather.op is ops.lookup or (gather.op is ops.take and gather.attrs["clip"])):
+    if not is_plain_gather(gather):
         return None
     table, indices = gather.inputs[:2]
     leading = weights.rank - table.rank + 1

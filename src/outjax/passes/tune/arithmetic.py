@@ -9,7 +9,7 @@ from outjax.ir import CONSTANT, Builder, Node, Rewrites
 from outjax.ir.sizes import is_static
 from outjax.ir.types import F32, F64, is_complex, is_float
 from outjax.ops.images import image_shape, space_of
-from outjax.passes.matching import real_axes, reshaped, sliced, splat
+from outjax.passes.matching import is_plain_gather, real_axes, reshaped, sliced, splat
 from outjax.passes.simplify.algebra import is_moderate
 
 RULES = Rewrites()
@@ -81,7 +81,7 @@ def _gather_blocks(b: Builder, node: Node) -> Node | None:
 
 def _gathers_more_rows(x: Node) -> bool:
     """Whether `x` holds rows of a table, and at least twice as many as the table has."""
-    if not (x.op is ops.lookup or (x.op is ops.take and x.attrs["clip"])):
+    if not is_plain_gather(x):
         return False
     table = x.inputs[0]
     more = is_static(x.shape + table.shape) and x.size >= 2 * table.size
