@@ -66,23 +66,23 @@ def _parameters(out: Writer, node: Node) -> list[str]:
 _on_trailing_axes = is_single & requires("the last axes", _normalises_trailing_axes)
 
 
-# Not at a web page's opset, since WebGPU has no Sum.
-@SINCE_OPSET[23].emits(ops.layer_norm, when=_on_trailing_axes)
-def _(out: Writer, node: Node) -> str:
-    """ONNX Runtime fuses an Add into a far slower kernel, SkipLayerNormalization, but not a Sum."""
-    x = node.inputs[0]
-    if x.op is not ops.add or x.rank != 3 or out.graph.uses[x] > 1:
-        return _norm(out, node)
-    is_skip = all(term.rank == 3 and term.shape[1:] == x.shape[1:] for term in x.inputs)
-    return _norm(out, node, out("Sum", *x.inputs) if is_skip else None)
+def _would_be_fused(out: Writer, norm: Node) -> bool:
+    """Whether ONNX Runtime would join an Add to it, as the far slower SkipLayerNormalization."""
+    x = norm.inputs[0]
+    if norm.op is not ops.layer_norm or x.op is not ops.add or out.graph.uses[x] > 1:
+        return False
+    return all(term.rank == 3 and term.shape[1:] == x.shape[1:] for term in x.inputs)
 
 
 @RULES.emits(ops.layer_norm, when=_on_trailing_axes)
 @SINCE_OPSET[23].emits(ops.rms_norm, when=_on_trailing_axes)
-def _norm(out: Writer, node: Node, x: str | None = None) -> str:
+def _(out: Writer, node: Node) -> str:
+    x = node.inputs[0]
+    # A Sum is not fused. WebGPU has none, and a web page's opset is lower.
+    as_sum = out.opset >= 23 and _would_be_fused(out, node)
     return out(
         "LayerNormalization" if node.op is ops.layer_norm else "RMSNormalization",
-        x or node.inputs[0],
+        out("Sum", *x.inputs) if as_sum else x,
         *_parameters(out, node),
         axis=node.attrs["axes"][0] - node.rank,
         epsilon=node.attrs["epsilon"],
