@@ -20,8 +20,8 @@ def needs_a_copy(fn: Callable[..., Any], error: BaseException | None) -> bool:
     return is_module and any(phrase in str(error) for phrase in _REACHED_FROM_OUTSIDE)
 
 
-def _call_a_copy(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, list[Any]]:
-    """The result, and for each array that the call replaced whether it is still equal."""
+def _call_a_copy(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, list[tuple]]:
+    """The result, and the old and new value of each array that the call replaced."""
     nnx = sys.modules["flax.nnx"]
     module = getattr(fn, "__self__", fn)
     copy = nnx.merge(*nnx.split(module), copy=True)
@@ -31,8 +31,7 @@ def _call_a_copy(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, list
 
     before = state()
     result = (copy if fn is module else getattr(copy, fn.__name__))(*args)
-    replaced = [(old, new) for old, new in zip(before, state()) if old is not new]
-    return result, [jnp.array_equal(old, new, equal_nan=True) for old, new in replaced]
+    return result, [(old, new) for old, new in zip(before, state()) if old is not new]
 
 
 def on_a_copy(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -41,4 +40,9 @@ def on_a_copy(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 def changes_state(fn: Callable[..., Any], examples: Sequence[Any]) -> bool:
     """Whether a call changes anything but RNG counts."""
-    return not all(jax.jit(lambda *args: _call_a_copy(fn, args)[1])(*examples))
+
+    def still_equal(*args: Any) -> list[jax.Array]:
+        _, replaced = _call_a_copy(fn, args)
+        return [jnp.array_equal(old, new, equal_nan=True) for old, new in replaced]
+
+    return not all(jax.jit(still_equal)(*examples))
