@@ -2,14 +2,20 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from conformance import harnesses, support_table
-from conformance.cases import Case
-from conformance.programs import random_case
-from conformance.verdicts import TARGETS, Verdict, judge_apart
+from conformance.verdicts import (
+    TARGETS,
+    Judge,
+    Verdict,
+    judge_apart,
+    judge_harness,
+    judge_hostile,
+    judge_program,
+)
 from outjax.progress import progress
 
 
@@ -30,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--group", nargs="+", default=(), help="only these groups of harnesses")
     add("--containing", default="", metavar="TEXT", help="only harnesses with TEXT in their name")
     add("--programs", type=int, metavar="N", help="N random programs instead of harnesses")
+    add("--hostile", type=int, metavar="N", help="N programs, run on inputs unlike their example")
     add("--seed", type=int, default=0, help="of the sample, or of the first program")
     add("--jobs", type=int, default=1, help="cases to run at once")
     add("--timeout", type=int, default=120, metavar="SECONDS", help="for one case")
@@ -38,11 +45,11 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(
-    target: str, make: Callable[[Any], Case], keys: Sequence[Any], options: argparse.Namespace
+    target: str, judge: Judge, keys: Sequence[Any], options: argparse.Namespace
 ) -> list[Verdict]:
     verdicts = []
     with ThreadPoolExecutor(options.jobs) as pool, progress(target, len(keys)) as advance:
-        judged = pool.map(lambda key: judge_apart(target, make, key, options.timeout), keys)
+        judged = pool.map(lambda key: judge_apart(judge, target, key, options.timeout), keys)
         for key, verdict in zip(keys, judged):
             if verdict.outcome != "passed":
                 print(f"{target} {verdict.outcome} {key}: {verdict.detail}", flush=True)
@@ -56,11 +63,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     if options.publish and (options.group or options.containing):
         parser.error("--publish needs every group")
-    make: Callable[[Any], Case]
+    judge: Judge
     keys: Sequence[Any]
     if options.programs is not None:
-        make, keys = random_case, range(options.seed, options.seed + options.programs)
+        judge, keys = judge_program, range(options.seed, options.seed + options.programs)
         title, groups = "random programs", ["programs"] * len(keys)
+    elif options.hostile is not None:
+        judge, keys = judge_hostile, range(options.seed, options.seed + options.hostile)
+        title, groups = "hostile sweep", ["programs"] * len(keys)
     else:
         filters = {"groups": options.group, "containing": options.containing}
         try:
@@ -69,9 +79,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             )
         except ValueError as error:
             parser.error(str(error))
-        make, groups = harnesses.harness_case, [harnesses.group_of(name) for name in keys]
+        judge, groups = judge_harness, [harnesses.group_of(name) for name in keys]
         title = f"{options.dtypes}, {'all' if options.sample is None else 'sample'}"
-    results = {target: _run(target, make, keys, options) for target in options.targets}
+    results = {target: _run(target, judge, keys, options) for target in options.targets}
     rows = [support_table.summarise(t, title, [*zip(groups, vs)]) for t, vs in results.items()]
     if options.publish:
         support_table.publish(rows)

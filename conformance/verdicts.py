@@ -1,11 +1,13 @@
 """Running one case on one target."""
 
+import contextlib
 import faulthandler
+import functools
 import signal
 import tempfile
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +15,11 @@ import jax
 import numpy as np
 
 import outjax
+from conformance import hostile
 from conformance.cases import Arrays, Case, difference, leaves
-from outjax.errors import RunError, UnsupportedOpError
+from conformance.harnesses import harness_case
+from conformance.programs import random_case
+from outjax.errors import Refusal, RunError, UnsupportedOpError
 from outjax.formats import make_target
 from outjax.isolation import isolated
 
@@ -33,6 +38,9 @@ class Verdict(NamedTuple):
         return self.outcome in ("wrong", "failed")
 
 
+Judge = Callable[[str, Any], Verdict]
+
+
 def _as_port(x: np.ndarray) -> np.ndarray:
     return np.stack([x.real, x.imag], -1) if x.dtype.kind == "c" else x
 
@@ -41,27 +49,57 @@ def _from_port(x: np.ndarray, kind: str) -> np.ndarray:
     return np.ascontiguousarray(x).view(f"c{2 * x.itemsize}")[..., 0] if kind == "complex" else x
 
 
-def _run_natively(case: Case) -> Arrays:
+def _native(function: Callable[..., Any]) -> Callable[..., Arrays]:
     """`outjax.jit` falls back on JAX, which would pass whatever the case."""
-    fast = outjax.jit(case.function)
-    route, reason = fast.explain(*case.arguments)
-    if route != "native":
-        raise (RunError if reason.startswith("outjax failed") else UnsupportedOpError)(reason)
-    return leaves(fast(*case.arguments))
+    fast = outjax.jit(function)
+
+    def run(*arguments: Any) -> Arrays:
+        route, reason = fast.explain(*arguments)
+        if route != "native":
+            raise (RunError if reason.startswith("outjax failed") else UnsupportedOpError)(reason)
+        return leaves(fast(*arguments))
+
+    return run
 
 
-def run_on(target: str, case: Case) -> Arrays:
-    """The case's results from a file written without a check, or from `outjax.jit`."""
+@contextlib.contextmanager
+def exported(target: str, case: Case, shapes: Any = None) -> Iterator[Callable[..., Arrays]]:
+    """The case's function as a file written without a check, or under `outjax.jit`."""
     if target == "jit":
-        return _run_natively(case)
-    program = outjax.trace(case.function, case.arguments)
+        yield _native(case.function)
+        return
+    program = outjax.trace(case.function, case.arguments, shapes=shapes)
+    [function] = program._functions
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"case.{target}")
         program.save(path, format=target, check=False)
-        [function] = program._functions
-        inputs = [_as_port(x) for x in leaves(case.arguments)]
-        results = make_target(target, {}).run(path, function, inputs)
-    return [_from_port(x, port.kind) for x, port in zip(results, function.signature.outputs)]
+
+        def run(*arguments: Any) -> Arrays:
+            inputs = [_as_port(x) for x in leaves(arguments)]
+            results = make_target(target, {}).run(path, function, inputs)
+            ports = function.signature.outputs
+            return [_from_port(x, port.kind) for x, port in zip(results, ports)]
+
+        yield run
+
+
+def run_on(target: str, case: Case) -> Arrays:
+    with exported(target, case) as run:
+        return run(*case.arguments)
+
+
+def _verdict(find_difference: Callable[[], str | None]) -> Verdict:
+    try:
+        problem = find_difference()
+    except Exception as error:
+        # An error that outjax only wraps for its user is still a failure.
+        cause = error.__cause__ if isinstance(error, UnsupportedOpError) else error
+        if cause is None or isinstance(cause, Refusal):
+            return Verdict("refused", _summary(error))
+        frame = traceback.extract_tb(cause.__traceback__)[-1]
+        where = f"{Path(frame.filename).name}:{frame.lineno}"
+        return Verdict("failed", f"{type(cause).__name__} at {where}: {_summary(error)}")
+    return Verdict("wrong", problem) if problem else Verdict("passed")
 
 
 def judge(target: str, case: Case) -> Verdict:
@@ -70,31 +108,46 @@ def judge(target: str, case: Case) -> Verdict:
             expected = leaves(jax.jit(case.function)(*case.arguments))
         except Exception as error:
             return Verdict("skipped", _summary(error))
-        try:
-            actual = run_on(target, case)
-        except UnsupportedOpError as error:
-            return Verdict("refused", _summary(error))
-        except Exception as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            where = f"{Path(frame.filename).name}:{frame.lineno}"
-            return Verdict("failed", f"{type(error).__name__} at {where}: {_summary(error)}")
-        problem = difference(case, actual, expected)
-    return Verdict("wrong", problem) if problem else Verdict("passed")
+        return _verdict(lambda: difference(case, run_on(target, case), expected))
+
+
+def judge_harness(target: str, name: str) -> Verdict:
+    return judge(target, harness_case(name))
+
+
+def judge_program(target: str, seed: int) -> Verdict:
+    return judge(target, random_case(seed))
+
+
+def judge_hostile(target: str, seed: int) -> Verdict:
+    function = functools.partial(hostile.program, hostile.steps_of(seed))
+    example = np.random.default_rng(0).standard_normal((hostile.ROWS[-1], hostile.WIDTH), "f")
+    shapes, rows = hostile.SHAPES, hostile.ROWS
+    try:
+        jax.eval_shape(function, *jax.export.symbolic_args_specs((example,), shapes))
+    except (TypeError, ValueError, jax.errors.InconclusiveDimensionOperation):
+        shapes, rows = None, rows[-1:]  # JAX cannot trace it with a free size
+
+    def find_difference() -> str | None:
+        with exported(target, Case(function, (example,)), shapes) as run:
+            return hostile.first_difference(seed, rows, run)
+
+    return _verdict(find_difference)
 
 
 def _summary(error: Exception) -> str:
     return " ".join(str(error).split())[:300]
 
 
-def judge_apart(target: str, make: Callable[[Any], Case], key: Any, seconds: int) -> Verdict:
-    """Judge `make(key)` in another process, which may crash or hang."""
+def judge_apart(judge: Judge, target: str, key: Any, seconds: int) -> Verdict:
+    """`judge(target, key)` in another process, which may crash or hang."""
     try:
-        return isolated(_judge_in_time, target, make, key, seconds)
+        return isolated(_judge_in_time, judge, target, key, seconds)
     except RunError as error:
         return Verdict("failed", _summary(error))
 
 
-def _judge_in_time(target: str, make: Callable[[Any], Case], key: Any, seconds: int) -> Verdict:
+def _judge_in_time(judge: Judge, target: str, key: Any, seconds: int) -> Verdict:
     def give_up(*_: Any) -> None:
         raise TimeoutError(f"no result after {seconds} seconds")
 
@@ -103,7 +156,7 @@ def _judge_in_time(target: str, make: Callable[[Any], Case], key: Any, seconds: 
     signal.alarm(seconds)
     faulthandler.dump_traceback_later(seconds + _GRACE_SECONDS, exit=True)
     try:
-        return judge(target, make(key))
+        return judge(target, key)
     finally:
         signal.alarm(0)
         faulthandler.cancel_dump_traceback_later()

@@ -3,92 +3,67 @@
 import functools
 import itertools
 import tempfile
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from outjax.errors import MismatchError, OutjaxError, Problem, RunError
 from outjax.frontend.boundary import Leaf
 from outjax.frontend.mistakes import explained
-from outjax.frontend.shapes import other_sizes
-from outjax.ir import CONSTANT, Graph, Node, Type, evaluate, sizes
-from outjax.ir.types import F32, F64, is_complex, is_float
+from outjax.frontend.shapes import other_sizes, smallest_sizes
+from outjax.ir import CONSTANT, Graph, Node, evaluate, sizes
+from outjax.ir.types import F64, is_complex, is_float
+from outjax.progress import progress
 from outjax.signature import MAIN, Signature
 from outjax.target import Function, Target
+from outjax.tolerance import (
+    compare,
+    jittered,
+    largest_scale,
+    plain_scale,
+    tolerance_of,
+    with_last_bits_changed,
+)
 
-# Larger values are usually fills for masks, and say nothing of the others' rounding.
-_LARGEST_TYPICAL = 1e6
 _MOST_PROBES = 2000
 _MOST_PROBED_BYTES = 1 << 30
+_MOST_SIZES_TRIED = 8
+_JITTER_SEEDS = (1, -1, 2, -2, 3, -3, 4, -4)
+
+Arrays = Sequence[np.ndarray]
 
 
-def _default_tolerance(dtype: np.dtype) -> float:
-    if dtype in (F32, F64):
-        return 1e-4 if dtype == F32 else 1e-9
-    return 16 * float(jnp.finfo(dtype).eps)
+class Loss(NamedTuple):
+    """How far a lossy file is from JAX on the examples."""
+
+    error: float | None  # the largest of a float output
+    share: float | None  # of the integer and boolean values, those that differ
 
 
-def tolerance_of(graph: Graph) -> float:
-    """A result is only as precise as the narrowest float on the way to it."""
-    dtypes = {type.dtype for node in (*graph.inputs, *graph.walk()) for type in node.types}
-    return max(map(_default_tolerance, filter(is_float, dtypes)), default=0.0)
-
-
-def _typical(values: np.ndarray) -> float:
-    magnitudes = np.abs(values)
-    return float(magnitudes.max(initial=0, where=magnitudes < _LARGEST_TYPICAL))
-
-
-def _real(array: Any) -> np.ndarray:
-    array = np.asarray(array)
-    return np.stack([array.real, array.imag], -1) if is_complex(array.dtype) else array
-
-
-def compare(
-    actual: Any, expected: Any, rtol: float | None = None, atol: float | None = None
-) -> tuple[float, str | None]:
-    """The largest difference between two arrays, and how they disagree, if they do.
-
-    Integers must be equal. By default `rtol` suits the dtype, and `atol` is `rtol` times the
-    array's largest value, since a sum's rounding follows its terms and not its result.
-    """
-    actual, expected = _real(actual), _real(expected)
-    if Type.of(actual) != Type.of(expected):
-        return np.inf, f"it is {Type.of(actual)} instead of {Type.of(expected)}"
-    if is_float(expected.dtype):
-        rtol = _default_tolerance(expected.dtype) if rtol is None else rtol
-        got, wanted = (x if x.dtype == F64 else x.astype(F32) for x in (actual, expected))
-        atol = rtol * max(_typical(wanted), 0.01) if atol is None else atol
-        wrong = ~np.isclose(got, wanted, rtol, atol, equal_nan=True)
-    else:
-        got, wanted, wrong = actual.astype(F64), expected.astype(F64), actual != expected
-    with np.errstate(all="ignore"):
-        errors = np.abs(got - wanted)
-    largest = float(errors.max(initial=0, where=np.isfinite(errors)))
-    if not wrong.any():
-        return largest, None
-    worst = np.unravel_index(np.argmax(np.where(wrong, errors + 1, 0)), wrong.shape)
-    return largest, (
-        f"{wrong.sum()} of {wrong.size} values differ; at {list(map(int, worst))} the file"
-        f" gives {actual[worst]} and JAX {expected[worst]}"
-    )
-
-
-def run_in_jax(call: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+def _compiled(call: Any, inputs: Arrays) -> Callable[..., list[np.ndarray]]:
     """`jax.jit(call)`, with the weights as arguments so that XLA does not copy them."""
-    with explained(), jax.default_device(jax.devices("cpu")[0]):
+    cpu = jax.devices("cpu")[0]
+    with explained(), jax.default_device(cpu):
         traced = jax.make_jaxpr(call)(*inputs)
-        if sum(getattr(const, "nbytes", 0) for const in traced.consts) < 1 << 24:
-            results = jax.jit(call)(*inputs)
-        else:
-            run = jax.jit(functools.partial(jax.core.eval_jaxpr, traced.jaxpr))
-            results = run(traced.consts, *inputs)
-    return [np.asarray(result) for result in results]
+    run = jax.jit(call)
+    if sum(getattr(const, "nbytes", 0) for const in traced.consts) >= 1 << 24:
+        lifted = jax.jit(functools.partial(jax.core.eval_jaxpr, traced.jaxpr))
+        run = functools.partial(lifted, traced.consts)  # type: ignore[assignment]
+
+    def results(*arrays: Any) -> list[np.ndarray]:
+        waiting = progress("Waiting for JAX to compile and run the function", None)
+        with waiting, explained(), jax.default_device(cpu):
+            return [np.asarray(result) for result in run(*arrays)]
+
+    return results
+
+
+def run_in_jax(call: Any, inputs: Arrays) -> list[np.ndarray]:
+    return _compiled(call, inputs)(*inputs)
 
 
 def _resized(example: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -99,19 +74,25 @@ def _resized(example: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return example
 
 
-def _cases(function: Function) -> Iterator[tuple[str, Sequence[np.ndarray], list[np.ndarray]]]:
-    """Inputs and JAX's answers: on the examples and, with free sizes, at a second size."""
+def _cases(function: Function) -> Iterator[tuple[str, Arrays, list[np.ndarray]]]:
+    """Inputs and JAX's answers: on the examples and, with free sizes, at others and the least."""
     yield "on the examples", function.examples, run_in_jax(function.call, function.examples)
-    candidates = other_sizes(function.example_sizes(), function.signature.constraints)
-    for variables in itertools.islice(candidates, 8):
-        shapes = [sizes.substitute(x.shape, variables) for x in function.graph.inputs]
-        try:
-            inputs = [_resized(example, shape) for example, shape in zip(function.examples, shapes)]
-            expected = run_in_jax(function.call, inputs)
-        except (OutjaxError, IndexError):
-            continue  # the function itself does not take this size
-        yield "at " + ", ".join(f"{name} = {n}" for name, n in variables.items()), inputs, expected
-        return
+    tried = [function.example_sizes()]
+    for search in (other_sizes, smallest_sizes) if tried[0] else ():
+        candidates = search(tried[0], function.signature.constraints)
+        for variables in itertools.islice(candidates, _MOST_SIZES_TRIED):
+            if variables in tried:
+                break
+            shapes = [sizes.substitute(x.shape, variables) for x in function.graph.inputs]
+            try:
+                inputs = [_resized(x, shape) for x, shape in zip(function.examples, shapes)]
+                expected = run_in_jax(function.call, inputs)
+            except (OutjaxError, IndexError):
+                continue  # the function itself does not take this size
+            tried.append(variables)
+            where = ", ".join(f"{name} = {n}" for name, n in variables.items())
+            yield f"at {where}", inputs, expected
+            break
 
 
 @dataclass(frozen=True)
@@ -121,57 +102,46 @@ class Checker:
     rtol: float | None = None
     atol: float | None = None
 
-    def measure(self, function: Function) -> float:
-        """The largest error of a float output on the examples, whatever it is."""
-        expected = run_in_jax(function.call, function.examples)
-        pairs = list(zip(self._run(function, function.examples), expected))
-        if any((np.isfinite(got) != np.isfinite(wanted)).any() for got, wanted in pairs):
-            return np.inf
-        return max((compare(*pair)[0] for pair in pairs if is_float(pair[1].dtype)), default=0.0)
+    def measure(self, functions: Sequence[Function]) -> Loss:
+        """The difference on the examples, whatever it is."""
+        errors, differing = [], []
+        for function in functions:
+            expected = run_in_jax(function.call, function.examples)
+            for got, wanted in zip(self._run(function, function.examples), expected):
+                if not is_float(wanted.dtype):
+                    differing.append((got != wanted).ravel())
+                elif (np.isfinite(got) != np.isfinite(wanted)).any():
+                    errors.append(np.inf)
+                else:
+                    errors.append(compare(got, wanted)[0])
+        share = float(np.concatenate(differing).mean()) if any(map(len, differing)) else None
+        return Loss(max(errors, default=None), share)
 
     def check(self, function: Function) -> float:
         """The largest error, or a `MismatchError`."""
-        checker = self._for_precision_of(function.graph)
+        rtol = tolerance_of(function.graph) if self.rtol is None else self.rtol
         largest = 0.0
         for where, inputs, expected in _cases(function):
             actual = self._run(function, inputs)
+            rounding = _Rounding(function, inputs, expected)
             for n, port in enumerate(function.signature.outputs):
-                error, problem = compare(actual[n], expected[n], checker.rtol, checker.atol)
-                if problem and not self._is_rounding(function, inputs, n, actual[n], expected[n]):
+                error, problem = compare(actual[n], expected[n], rtol, self.atol)
+                if self.atol is None and is_float(expected[n].dtype) and error < np.inf:
+                    problem = rounding.objection(n, actual[n], rtol, lenient=self.rtol is None)
+                if problem:
                     cause = f"The file differs from JAX in {port.name} {where}: {problem}."
-                    raise MismatchError(f"{cause}\n{checker._blame(function, inputs)}")
+                    raise MismatchError(f"{cause}\n{self._blame(function, inputs, rtol)}")
                 largest = max(largest, error)
         return largest
 
-    def _run(self, function: Function, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def _run(self, function: Function, inputs: Arrays) -> list[np.ndarray]:
         try:
-            return self.target.run(self.path, function, inputs)
+            with progress(f"Running {self.path.name} in its runtime", None):
+                return self.target.run(self.path, function, inputs)
         except RunError as error:
             raise RunError(f"The written file does not run, so it was not kept: {error}") from None
 
-    def _for_precision_of(self, graph: Graph) -> "Checker":
-        return self if self.rtol is not None else replace(self, rtol=tolerance_of(graph))
-
-    def _is_rounding(
-        self, function: Function, inputs: Sequence[np.ndarray], n: int, actual: Any, expected: Any
-    ) -> bool:
-        """Whether the error is small, and like what the inputs' last bits cause in JAX itself."""
-        if (self.rtol, self.atol) != (None, None) or not is_float(expected.dtype):
-            return False
-        random = np.random.default_rng(0)
-        nudged = [
-            (x * (1 + float(jnp.finfo(x.dtype).eps) * random.choice([-1, 1], x.shape))).astype(
-                x.dtype
-            )
-            if is_float(x.dtype)
-            else x
-            for x in inputs
-        ]
-        noise, _ = compare(run_in_jax(function.call, nudged)[n], expected)
-        allowed = min(8 * noise, 0.01 * max(_typical(expected.astype(F32)), 1))
-        return compare(actual, expected, None, allowed)[1] is None
-
-    def _blame(self, function: Function, inputs: Sequence[np.ndarray]) -> Problem:
+    def _blame(self, function: Function, inputs: Arrays, rtol: float) -> Problem:
         """Export the intermediate values too, and find the first that is wrong."""
         graph = function.graph
         probes = _probes(graph, inputs)
@@ -194,7 +164,7 @@ class Checker:
         except OutjaxError:
             actual = expected = []
         for node, got, wanted in zip(probes, actual, expected):
-            if compare(got, wanted, self.rtol, self.atol)[1]:
+            if compare(got, wanted, rtol, self.atol)[1]:
                 op = node.inputs[0].op if node.op.name == "part" else node.op
                 if op.name in ("eigh", "svd"):
                     remedy = "Its vectors are defined up to sign: fix the sign, or skip the check."
@@ -204,6 +174,43 @@ class Checker:
             graph.outputs[0].source,
             "Look for Python code that tests a free size, or state that changes between calls.",
         )
+
+
+@dataclass(frozen=True)
+class _Rounding:
+    """Whether rounding explains a difference. Each kind of evidence is gathered when needed."""
+
+    function: Function
+    inputs: Arrays
+    expected: Arrays
+
+    def objection(self, n: int, actual: np.ndarray, rtol: float, *, lenient: bool) -> str | None:
+        expected = self.expected[n]
+        plain, most = rtol * plain_scale(expected), rtol * largest_scale(expected)
+        if not compare(actual, expected, rtol, plain)[1]:
+            return None
+        if lenient and compare(actual, expected, rtol, most)[1]:
+            # An ill-conditioned program: JAX's own result moves with its inputs' last bits.
+            noise, _ = compare(self._nudged[n], expected)
+            most = max(most, min(8 * noise, 0.01 * max(largest_scale(expected), 1)))
+        if problem := compare(actual, expected, rtol, most)[1]:
+            return problem
+        return compare(actual, expected, rtol, np.clip(4 * self._spreads[n], plain, most))[1]
+
+    @functools.cached_property
+    def _nudged(self) -> Arrays:
+        return run_in_jax(self.function.call, with_last_bits_changed(self.inputs))
+
+    @functools.cached_property
+    def _spreads(self) -> Arrays:
+        run = _compiled(jittered(self.function.graph), [np.zeros((), np.int32), *self.inputs])
+        centres = [y.astype(F64) for y in run(np.int32(0), *self.inputs)]
+        spreads = [np.zeros_like(y) for y in centres]
+        for seed in _JITTER_SEEDS:
+            for spread, centre, y in zip(spreads, centres, run(np.int32(seed), *self.inputs)):
+                with np.errstate(all="ignore"):
+                    np.maximum(spread, np.nan_to_num(np.abs(y - centre), nan=np.inf), out=spread)
+        return spreads
 
 
 def _probes(graph: Graph, inputs: Sequence[np.ndarray]) -> list[Node]:

@@ -16,6 +16,7 @@ from outjax.errors import OutjaxError, RunError
 
 T = TypeVar("T")
 _LONGEST_CAUSE = 700
+NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
 
 
 class _Helper:
@@ -27,7 +28,11 @@ class _Helper:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            env={
+                **os.environ,
+                **NO_TELEMETRY,
+                "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+            },
         )
 
     def call(self, function: Callable[..., Any], arguments: tuple) -> tuple[bool, Any]:

@@ -9,9 +9,9 @@ from typing import Any
 from outjax.check import Checker
 from outjax.errors import UsageError
 from outjax.formats import choose_format, make_target, target_options
+from outjax.frontend.mistakes import faults_explained
 from outjax.ir import Trait, format_graph
 from outjax.passes.recognise import near_misses
-from outjax.progress import progress
 from outjax.report import Report
 from outjax.signature import MAIN
 from outjax.storage import size_on_disk, staged
@@ -37,6 +37,7 @@ class Program:
             for function in self._functions
         )
 
+    @faults_explained()
     def save(
         self,
         path: str | os.PathLike[str],
@@ -73,13 +74,12 @@ class Program:
         with staged(path.resolve()) as draft:
             written = target.write(functions, draft)
             checker = Checker(target, draft, rtol, atol)
-            with progress(f"Checking {path.name} against JAX", None):
-                error = max(map(checker.check, functions)) if check else None
+            error, share = max(map(checker.check, functions)) if check else None, None
             if quantize is not None:
                 from outjax.quantize import quantize_file
 
                 written = quantize_file(draft, format, functions, quantize, calibration)
-                error = max(map(checker.measure, functions)) if check else None
+                error, share = checker.measure(functions) if check else (None, None)
             size = size_on_disk(draft.parent)
         graphs = [function.graph for function in self._functions]
         nodes = [node for graph in graphs for node in graph.walk() if node.op.has(Trait.HIGH_LEVEL)]
@@ -87,7 +87,7 @@ class Program:
             path=path,
             format=format,
             size=size,
-            error=error,
+            error=share if error is None else error,
             signatures={function.name: function.signature for function in functions},
             high_level_ops=Counter(node.attrs.get("name", node.op.name) for node in nodes),
             operators=written.operators,
@@ -99,6 +99,7 @@ class Program:
                 if not function.graph.uses[node]
             ],
             notes=written.notes,
+            differing=share,
         )
 
     def _samples(self, calibration: Any) -> Any:

@@ -28,13 +28,15 @@ class Report:
     path: Path
     format: str
     size: int  # in bytes, of everything written
-    error: float | None  # the largest absolute difference from JAX; None if not checked
+    # The largest absolute difference from JAX, or `differing` if no output is a float.
+    error: float | None  # None if not checked
     signatures: dict[str, Signature]
     high_level_ops: Counter[str] = field(default_factory=Counter)
     operators: Counter[str] = field(default_factory=Counter)  # in the runtime's own names
     near_misses: list[str] = field(default_factory=list)  # patterns left in pieces, and why
     unused_inputs: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    differing: float | None = None  # of a lossy file's integer outputs, the share that is not JAX's
 
     def _title(self) -> str:
         return f"{self.path} ({self.format}, {format_size(self.size)})"
@@ -45,16 +47,24 @@ class Report:
             prefix = "" if name == MAIN else f"{name} "
             rows.append((f"{prefix}inputs", list(map(str, signature.inputs))))
             rows.append((f"{prefix}outputs", list(map(str, signature.outputs))))
-        error = "not checked" if self.error is None else f"at most {self.error:.2g}"
         rows += [
             ("unused inputs", [", ".join(self.unused_inputs)]),
             ("high-level ops", [_counted(self.high_level_ops)]),
             ("near misses", self.near_misses),
             ("operators", [_counted(self.operators)]),
-            ("error against JAX", [error]),
+            ("error against JAX", self._errors()),
             ("notes", self.notes),
         ]
         return [(label, lines) for label, lines in rows if any(lines)]
+
+    def _errors(self) -> list[str]:
+        if self.error is None:
+            return ["not checked"]
+        if self.differing is None:
+            return [f"at most {self.error:.2g}"]
+        ports = [port for signature in self.signatures.values() for port in signature.outputs]
+        floats = [f"at most {self.error:.2g}"] * any("float" in port.dtype for port in ports)
+        return [*floats, f"{100 * self.differing:.3g}% of the integer values differ"]
 
     def __repr__(self) -> str:
         rows = self._rows()

@@ -3,15 +3,17 @@
 import contextlib
 import os
 import shutil
-import tempfile
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
 import numpy as np
 
 from outjax.errors import OutjaxError
 
 _CHUNK_BYTES = 1 << 24
+_DRAFT_PREFIX = ".outjax-"
 
 
 def byte_chunks(array: np.ndarray) -> Iterator[memoryview]:
@@ -31,13 +33,33 @@ def size_on_disk(folder: Path) -> int:
 
 
 @contextlib.contextmanager
+def _draft(folder: Path) -> Iterator[Path]:
+    """Holds a draft's lock, and removes the draft. What it had moved aside goes back."""
+    lock = folder.with_name(f"{folder.name}.lock")
+    with filelock.FileLock(lock, blocking=False):
+        try:
+            yield folder
+        finally:
+            for backup in folder.glob("old/*"):
+                if not (folder.parent / backup.name).exists():
+                    os.replace(backup, folder.parent / backup.name)
+            shutil.rmtree(folder, ignore_errors=True)
+            with contextlib.suppress(OSError):  # Windows removes it on release
+                lock.unlink()
+
+
+@contextlib.contextmanager
 def staged(path: Path) -> Iterator[Path]:
     """Yields a stand-in for `path`. On success it, and whatever is beside it, is moved in."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".outjax-", dir=path.parent) as scratch:
-            new, old = Path(scratch, "new"), Path(scratch, "old")
-            new.mkdir()
+        for lock in path.parent.glob(f"{_DRAFT_PREFIX}*.lock"):
+            # Whoever writes a draft holds its lock, which the system frees however a process ends.
+            with contextlib.suppress(OSError), _draft(lock.with_suffix("")):
+                pass
+        with _draft(path.parent / f"{_DRAFT_PREFIX}{uuid.uuid4().hex}") as scratch:
+            new, old = scratch / "new", scratch / "old"
+            new.mkdir(parents=True)
             old.mkdir()
             yield new / path.name
             # The main file goes last: until then, readers do not see a new export.

@@ -13,7 +13,7 @@ import numpy as np
 from outjax.errors import TraceError, UsageError
 from outjax.frontend import boundary, import_jaxpr, modules
 from outjax.frontend.boundary import Leaf
-from outjax.frontend.mistakes import explained
+from outjax.frontend.mistakes import explained, faults_explained
 from outjax.frontend.shapes import resolve_shapes, spread_specs
 from outjax.ir import Graph, Type, sizes
 from outjax.ir.builder import collector_paused
@@ -32,7 +32,8 @@ def _graph_of(call: Callable[..., list[Any]], types: Sequence[Type]) -> Graph:
     with progress("Tracing", None), collector_paused():
         with explained():
             jaxpr = jax.make_jaxpr(call)(*(type.abstract() for type in types))
-        return optimise(import_jaxpr(jaxpr))
+        with faults_explained():
+            return optimise(import_jaxpr(jaxpr))
 
 
 def trace_function(

@@ -74,6 +74,7 @@ def test_scalars_carry_their_values():
         ("f32[2,,3]", "the size '' is not"),
         ("f32[2.5]", "the size '2.5' is not"),
         ("f32[-2]", "the size '-2' is not"),
+        ("f32[1,000]", "an axis, or part of a number"),
         ("f32[b, ...]", "only an example"),
         ("3000000000", "does not fit int32"),
         ("missing.npy", "Cannot read missing.npy"),

@@ -1,3 +1,4 @@
+import operator
 import os
 import time
 
@@ -38,8 +39,8 @@ def test_differences_are_noticed(actual, expected):
 
 
 def test_a_crash_and_a_hang_are_failures():
-    assert "exit status 3" in judge_apart("onnx", os._exit, 3, seconds=60).detail
-    assert judge_apart("onnx", time.sleep, 60, seconds=1) == Verdict(
+    assert "exit status 3" in judge_apart(operator.call, os._exit, 3, seconds=60).detail
+    assert judge_apart(operator.call, time.sleep, 60, seconds=1) == Verdict(
         "failed", "no result after 1 seconds"
     )
 

@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from outjax.cli.console import Console
 from outjax.cli.parser import parse_arguments
 from outjax.errors import MismatchError, OutjaxError, UsageError
+from outjax.isolation import NO_TELEMETRY
 
 __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code."""
+    os.environ.update(NO_TELEMETRY)
     words = list(sys.argv[1:] if argv is None else argv)
     console = Console(sys.stdout, as_json="--json" in words)
     try:

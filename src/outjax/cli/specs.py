@@ -158,6 +158,10 @@ def _shape(text: str, inside: str, position: int) -> tuple[int | str, ...]:
     for axis, size in enumerate(_split(inside, ",") if inside else ()):
         if size.lower() in _UNNAMED:
             shape.append(unnamed_size(position, axis))
+        elif re.fullmatch(r"0\d+", size):
+            raise _unreadable(
+                text, f"is {size!r} an axis, or part of a number? Commas separate axes, not digits"
+            )
         elif size.isdecimal():
             shape.append(int(size))
         elif size in ("...", "_") or re.fullmatch(r"(?=.*[A-Za-z])[\w\s+\-*^(),]+", size):

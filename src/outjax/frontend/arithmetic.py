@@ -9,9 +9,11 @@ from jax import Array, lax
 
 from outjax import ops
 from outjax.frontend.importer import Importer, expand, rule
-from outjax.ir import CONSTANT, Node, Op
-from outjax.ir.types import BOOL, F32, I32, I64, is_complex, is_float, is_integer
+from outjax.ir import CONSTANT, Node, Op, Trait
+from outjax.ir.types import BOOL, F32, F64, I32, I64, is_complex, is_float, is_integer
 from outjax.ops.declare import PRIMITIVE_OPS
+
+_MOST_FOLDED = 32
 
 
 def cast(b: Importer, x: Node, dtype: np.dtype) -> Node:
@@ -71,9 +73,26 @@ def _guarded_division(x: Array, y: Array, *, op: Op) -> Array:
     return jnp.where(by_zero, ~jnp.zeros((), x.dtype), jnp.where(trivial, -result, result))
 
 
+def _is_folded_array(node: Node) -> bool:
+    """Whether XLA makes an array of constants of it, and so multiplies by its reciprocal.
+
+    It folds arithmetic on constants, but not an iota: `41 / jnp.arange(41, 50.0)` is divided.
+    """
+    pending, seen = [node], {node}
+    while pending and len(seen) < _MOST_FOLDED:
+        x = pending.pop()
+        if x.op is not CONSTANT and not x.op.has(Trait.ELEMENTWISE | Trait.MOVES_DATA):
+            return False
+        pending += set(x.inputs) - seen
+        seen.update(x.inputs)
+    return not pending and any(x.op is CONSTANT and x.size > 1 for x in seen)
+
+
 @rule("div", "rem")
 def _(b: Importer, x: Node, y: Node) -> Node | list[Node]:
     op = PRIMITIVE_OPS[b.eqn.primitive.name]
+    if op is ops.div and x.dtype in (F32, F64) and _is_folded_array(y):
+        return b.aligned(ops.mul, x, b(ops.div, 1, y))
     if not is_integer(x.dtype) or (y.op is CONSTANT and (y.array > 0).all()):
         return b.aligned(op, x, y)
     return expand(b, _guarded_division, x, y, op=op)

@@ -13,6 +13,7 @@ from outjax.errors import Problem, Refusal
 from outjax.frontend import compat
 from outjax.frontend.composites import marked_composite
 from outjax.frontend.importer import Importer, plain, rule
+from outjax.frontend.mistakes import explained
 from outjax.frontend.structure import nan_or_highest
 from outjax.ir import Node
 
@@ -118,7 +119,8 @@ def _call_traced(
 
 @rule("call_hi_primitive", keys=True)
 def _(b: Importer, *operands: Node, **params: Any) -> list[Node]:
-    return _call_traced(b, functools.partial(compat.expand_hi_primitive, params), operands)
+    with explained(b.source):
+        return _call_traced(b, functools.partial(compat.expand_hi_primitive, params), operands)
 
 
 @rule("any other primitive")

@@ -12,6 +12,7 @@ import numpy as np
 from outjax import ops
 from outjax.errors import Problem, Refusal, Source, UnsupportedOpError
 from outjax.frontend import compat
+from outjax.frontend.mistakes import undecided_size
 from outjax.frontend.sources import source_of
 from outjax.ir import Builder, Graph, Node, Op, Trait, Type
 from outjax.ir.staging import pinned_config
@@ -168,7 +169,8 @@ class Importer(Builder):
                 results = _RULES["each word of a key"](self, *inputs, **eqn.params)
             else:
                 results = self.translate(inputs)
-        except Refusal as refusal:
+        except (Refusal, jax.errors.InconclusiveDimensionOperation) as error:
+            refusal = error if isinstance(error, Refusal) else undecided_size(name, error)
             if eqn.effects:
                 self.effects.append(refusal.at(self.source))
             cause, remedy = refusal.cause, refusal.remedy

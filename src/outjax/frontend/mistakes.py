@@ -1,14 +1,17 @@
 """Short errors for the ways in which tracing a user's function fails."""
 
 import contextlib
+import traceback
 from collections.abc import Iterator
 
 import jax
 
-from outjax.errors import OutjaxError, Problem, TraceError
+from outjax.errors import OutjaxError, Problem, Refusal, Source, TraceError, UnsupportedOpError
 from outjax.frontend.sources import source_of_error
+from outjax.ir import Builder, Node
 
 _LONGEST_CAUSE = 500
+_BOUND_THEM = 'Bound them, as in constraints=["t <= 128"], or leave that size fixed.'
 _TRAINING_ERRORS = (
     "TraceContextError",
     "InvalidRngError",
@@ -23,8 +26,16 @@ _TRAINING_PHRASES = (
 )
 
 
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:_LONGEST_CAUSE]
+
+
+def undecided_size(op: str, error: Exception) -> Refusal:
+    return Refusal(f"{op} depends on how free sizes compare: {_first_line(error)}", _BOUND_THEM)
+
+
 def _explain(error: Exception) -> tuple[str, str]:
-    said = str(error).strip().partition("\n")[0][:_LONGEST_CAUSE]
+    said = _first_line(error)
     if isinstance(error, jax.errors.TracerBoolConversionError):
         return (
             "A Python `if` or `while` tests a traced value, which is unknown until the file runs.",
@@ -38,7 +49,7 @@ def _explain(error: Exception) -> tuple[str, str]:
     if isinstance(error, jax.errors.InconclusiveDimensionOperation):
         return (
             f"The code compares free sizes, and the answer depends on them: {said}",
-            'Bound them, as in constraints=["t <= 128"], or leave that size fixed.',
+            _BOUND_THEM,
         )
     if type(error).__name__ in _TRAINING_ERRORS or any(p in said for p in _TRAINING_PHRASES):
         return (
@@ -50,12 +61,39 @@ def _explain(error: Exception) -> tuple[str, str]:
     return f"JAX cannot trace the function. {type(error).__name__}: {said}", ""
 
 
+def _source_in_hand(error: Exception) -> Source | None:
+    """The user's line for the node that the innermost frame with one was working on."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        for value in frame.f_locals.values():
+            if isinstance(value, Node | Builder) and value.source:
+                return value.source
+    return source_of_error(error)
+
+
 @contextlib.contextmanager
-def explained() -> Iterator[None]:
+def faults_explained() -> Iterator[None]:
+    """JAX has traced the function, so whatever else goes wrong is a fault or a limit of ours."""
     try:
         yield
-    except (OutjaxError, MemoryError):
+    except (OutjaxError, MemoryError, OSError, Warning):
+        raise
+    except Exception as error:
+        if isinstance(error, jax.errors.InconclusiveDimensionOperation):
+            refusal = undecided_size("The export", error)
+        elif isinstance(error, RecursionError):
+            refusal = Refusal("The program is nested too deeply.", "Use lax.switch or a loop.")
+        else:
+            cause = f"outjax failed on this op ({type(error).__name__}: {_first_line(error)})."
+            refusal = Refusal(cause, "Please report it. Another spelling may work meanwhile.")
+        raise UnsupportedOpError(str(refusal.at(_source_in_hand(error)))) from error
+
+
+@contextlib.contextmanager
+def explained(source: Source | None = None) -> Iterator[None]:
+    try:
+        yield
+    except (OutjaxError, Refusal, MemoryError):
         raise
     except Exception as error:
         cause, remedy = _explain(error)
-        raise TraceError(str(Problem(cause, source_of_error(error), remedy))) from error
+        raise TraceError(str(Problem(cause, source_of_error(error) or source, remedy))) from error

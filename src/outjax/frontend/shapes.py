@@ -102,3 +102,21 @@ def other_sizes(variables: Mapping[str, int], constraints: Sequence[str]) -> Ite
     for candidate in itertools.chain(distinct, (dict(zip(names, found)) for found in searched)):
         if candidate != variables and all(sizes.holds(text, candidate) for text in constraints):
             yield candidate
+
+
+def smallest_sizes(variables: Mapping[str, int], constraints: Sequence[str]) -> Iterator[dict]:
+    """Values up to the given ones that meet the constraints, the smallest first."""
+
+    def fits(candidate: Mapping[str, int]) -> bool:
+        return all(sizes.holds(text, candidate) for text in constraints)
+
+    floor = 1
+    while floor <= max(variables.values()):
+        candidate = {name: min(floor, value) for name, value in variables.items()}
+        if not fits(candidate):
+            candidate = dict(variables)
+            for name in [*variables] * 2:  # lowering one may free another
+                values = range(min(floor, candidate[name]), candidate[name] + 1)
+                candidate[name] = next(n for n in values if fits({**candidate, name: n}))
+        yield candidate
+        floor += max(1, floor // 2)

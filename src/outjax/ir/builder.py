@@ -200,12 +200,17 @@ def _visited(builder: Builder, node: Node, op: Op, visit: Rule) -> Node:
 
 
 def rewrite(
-    graph: Graph, rewrites: Rewrites, visit: Rule | None = None, *, settled: bool = False
+    graph: Graph,
+    rewrites: Rewrites,
+    visit: Rule | Mapping[Node, Rule] | None = None,
+    *,
+    settled: bool = False,
 ) -> Graph:
     """Rebuild a graph and its regions under `rewrites`, in one sweep.
 
-    `visit` is tried once on each rebuilt node, and not on what it returns. `settled` says that the
-    graph is already rewritten, so the rules need see only nodes that `visit` disturbs.
+    `visit` is tried once on each rebuilt node, and not on what it returns; a mapping gives the rule
+    for each old node that has one. `settled` says that the graph is already rewritten, so the rules
+    need see only nodes that `visit` disturbs.
     """
     builder = Builder(rewrites)
     builder.inputs = list(graph.inputs)
@@ -231,8 +236,8 @@ def rewrite(
             new = builder._made[identity] = old
         else:
             new = builder._settle(identity, old)
-        if visit:
-            new = _visited(builder, new, old.op, visit)
+        if rule := visit if callable(visit) else visit and visit.get(old):
+            new = _visited(builder, new, old.op, rule)
         values[old] = new
         builder._note_uses(new, uses[old])
     outputs = tuple(values[output] for output in graph.outputs)

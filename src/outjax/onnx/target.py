@@ -6,19 +6,20 @@ from pathlib import Path
 import numpy as np
 
 from outjax.errors import Problem, UnsupportedOpError, UsageError
+from outjax.ir import Graph
 from outjax.ir.types import is_float
 from outjax.isolation import isolated
 from outjax.onnx import runner
 from outjax.onnx.model import Assembler, store
 from outjax.onnx.rules import support_at
 from outjax.onnx.rules.table import BITCAST_OPSET
-from outjax.onnx.sigmoids import with_precise_sigmoids
 from outjax.onnx.writer import Body, Shared, standalone
 from outjax.passes.pipeline import prepare
 from outjax.signature import METADATA_KEY, write_metadata
 from outjax.target import Function, Target, Written
 
 OPSETS = range(18, 27)
+_DEEPEST_NESTING = 30  # a subgraph is three messages deep, and protobuf reads a hundred
 
 
 def _refuse_signed_nan(function: Function) -> None:
@@ -29,6 +30,15 @@ def _refuse_signed_nan(function: Function) -> None:
         cause = "An example holds a negative NaN, which top_k ranks last and this opset cannot see."
         remedy = f"Pass opset={BITCAST_OPSET}."
         raise UnsupportedOpError.listing([Problem(cause, ranking.source, remedy)])
+
+
+def _refuse_deep_nesting(graph: Graph, depth: int = 0) -> None:
+    for node in graph.nodes:
+        if node.regions and depth == _DEEPEST_NESTING:
+            cause = f"Loops and branches nest over {depth} deep, which protobuf cannot read."
+            raise UnsupportedOpError(str(Problem(cause, node.source, "Use lax.switch or a loop.")))
+        for region in node.regions.values():
+            _refuse_deep_nesting(region, depth + 1)
 
 
 def _ports(function: Function) -> list[str]:
@@ -60,9 +70,9 @@ class OnnxTarget(Target):
     def _body(self, shared: Shared, function: Function, file: Sequence[Function]) -> Body:
         if self.opset < BITCAST_OPSET:
             _refuse_signed_nan(function)
-        others = [other.graph for other in file if other is not function]
-        graph = with_precise_sigmoids(function.graph)
-        graph = prepare(graph, self.support, channels_last=False, beside=others)
+        _refuse_deep_nesting(function.graph)
+        beside = [other.graph for other in file]
+        graph = prepare(function.graph, self.support, channels_last=False, beside=beside)
         return standalone(shared, graph, [port.name for port in function.signature.inputs])
 
     def run(self, path: Path, function: Function, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

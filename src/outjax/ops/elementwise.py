@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from outjax.errors import Refusal
 from outjax.ir import Op, Trait, Type
 from outjax.ir.types import BOOL, F32, broadcast_shapes, is_float, is_integer
-from outjax.ops.declare import PRIMITIVE_OPS, broadcast_alike, core_op, defined_op
+from outjax.ops.declare import PRIMITIVE_OPS, broadcast_alike, core_op, defined_op, like_first
 
 _RING = Trait.SIGN_AGNOSTIC
 _SYMMETRIC_RING = Trait.SIGN_AGNOSTIC | Trait.COMMUTATIVE
@@ -161,6 +162,21 @@ def to_integer(x: Array, *, dtype: np.dtype) -> Array:
     if limits.bits <= jnp.finfo(x.dtype).nmant:
         return result
     return jnp.where(x >= beyond, dtype.type(limits.max), result)
+
+
+@defined_op(like_first, Trait.ELEMENTWISE)
+def round_to(x: Array, *, dtype: np.dtype) -> Array:
+    """Float32 values as they are after a round trip through a narrower float."""
+    info = jnp.finfo(dtype)
+    if info.min >= 0:
+        raise Refusal(f"{dtype} has no sign and no zero, so it cannot be computed in float32.")
+    steps = 2.0 ** np.arange(info.minexp - info.nmant, info.maxexp - info.nmant, dtype=F32)
+    # Where the logarithm is inexact, at a power of two, either step gives that power.
+    binade = jnp.log(jnp.clip(jnp.abs(x), float(info.tiny), float(info.max))) / np.log(2)
+    step = jnp.take(steps, (binade - info.minexp).astype(np.int32), mode="clip")
+    rounded = jnp.round(x / step) * step
+    beyond = float(np.array(np.inf).astype(dtype))
+    return jnp.where(jnp.abs(rounded) > float(info.max), jnp.sign(x) * beyond, rounded)
 
 
 @rsqrt.define

@@ -3,9 +3,12 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
+from jax.errors import InconclusiveDimensionOperation
+
 from outjax import ops
 from outjax.errors import Problem, Refusal, UnsupportedOpError
 from outjax.frontend import expand
+from outjax.frontend.mistakes import undecided_size
 from outjax.ir import CONSTANT, INPUT, PART, Builder, Graph, Node, Rewrites, Trait, rewrite
 from outjax.ir.graph import PACK
 from outjax.ir.sizes import is_static
@@ -13,6 +16,7 @@ from outjax.ir.types import is_complex
 from outjax.passes import widen
 from outjax.passes.complex import split_complex
 from outjax.passes.contractions import lower_einsum
+from outjax.passes.empty import with_elements
 from outjax.passes.ranks import rank_strategies
 from outjax.passes.simplify import CANONICAL, LOCAL, constants
 from outjax.passes.simplify.control import drop_unread_results
@@ -83,11 +87,15 @@ class _Legaliser:
                 return self._lower(b, node)
             except Refusal as refusal:
                 self.refusals[_kind(node)] = refusal
-                return None
+            except InconclusiveDimensionOperation as error:
+                self.refusals[_kind(node)] = undecided_size(node.op.name, error)
+            return None
 
         return visit
 
     def _lower(self, b: Builder, node: Node) -> Replacement:
+        if self.support.needs_padding(node):
+            return with_elements(b, node)
         for condition, rule in self.support.lowerings.get(node.op, ()):
             if condition.objection(node) is None and (lowered := rule(b, node)) is not None:
                 return lowered

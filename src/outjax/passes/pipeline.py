@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from outjax.ir import Graph, rewrite
 from outjax.ir.builder import collector_paused
+from outjax.passes.guards import add_guards
 from outjax.passes.layout import layout_rules
 from outjax.passes.legalise import legalise
 from outjax.passes.recognise import recognise
@@ -28,4 +29,5 @@ def prepare(
     `beside` holds the graphs of the same file, with which this one may share weights.
     """
     tuned = tune(graph, [other for other in beside if other is not graph])
-    return legalise(tuned, support, layout_rules(channels_last) + AFTER_EXPANSION)
+    guarded = add_guards(tuned, support.guards)
+    return legalise(guarded, support, layout_rules(channels_last) + AFTER_EXPANSION)

@@ -1,15 +1,17 @@
 """What a target supports: a table of rules, each guarded by conditions that give their reason."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from outjax.frontend import expand
 from outjax.ir import CONSTANT, Builder, Node, Op, Rule, Type
 from outjax.ir.sizes import is_static
+from outjax.passes.analysis import Edge
+from outjax.passes.empty import lacks_elements
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -56,6 +58,14 @@ static_shapes = requires(
 )
 
 
+class Guard(NamedTuple):
+    """A safer form of some nodes, for use where the edge cases that are read call for it."""
+
+    concerns: Callable[[Node], bool]
+    is_needed: Callable[[Node, Mapping[Node, Edge]], bool]
+    rule: Rule
+
+
 class Support:
     """One target's rules. Inputs, constants and parts are the writer's own business.
 
@@ -69,6 +79,9 @@ class Support:
         self.lowerings: dict[Op, list[tuple[Condition, Rule]]] = defaultdict(list)
         # Must hold for every emitted node. A variant of a target narrows it.
         self.limit: Condition = base.limit if base else always
+        self.guards: list[Guard] = [*base.guards] if base else []
+        # Whether kernels take an axis that turns out empty when the file runs.
+        self.takes_empty_axes: bool = base.takes_empty_axes if base else False
         if base:
             self.emitters.update({op: list(rules) for op, rules in base.emitters.items()})
             self.lowerings.update({op: list(rules) for op, rules in base.lowerings.items()})
@@ -106,11 +119,14 @@ class Support:
         return add
 
     def emitter(self, node: Node) -> Callable[..., Any] | None:
-        if self.limit.objection(node) is None:
+        if self.limit.objection(node) is None and not self.needs_padding(node):
             for condition, emit in self.emitters.get(node.op, ()):
                 if condition.objection(node) is None:
                     return emit
         return None
+
+    def needs_padding(self, node: Node) -> bool:
+        return not self.takes_empty_axes and lacks_elements(node)
 
     def objection(self, node: Node) -> str:
         """Why no `emits` rule accepts the node."""

@@ -121,3 +121,10 @@ def custom_gradient(op: Operation) -> Callable[..., Any] | None:
     function = inspect.getclosurevars(rule).nonlocals.get("func")
     is_own = function is not None and op.graph._get_function(function.name) is not None
     return rule if is_own else None
+
+
+def opaque(tensor: Tensor) -> Tensor:
+    """The same value, through an op that Grappler neither removes nor looks behind."""
+    copy = tf.raw_ops.Identity(input=tensor)
+    copy.op._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+    return copy

@@ -180,6 +180,13 @@ class Writer:
         self._node = self.source = None
         return [self.tensor(node) for node in self.graph.outputs]
 
+    def _readable(self, y: Tensor) -> Tensor:
+        """LiteRT's Python refuses an empty result unless it lies in the arena, as a copy does."""
+        if sizes.is_static(y.shape) or all(sizes.surely_le(1, size) for size in y.shape):
+            return y
+        whole = map(self.sizes, ((0,) * len(y.shape), (-1,) * len(y.shape)))
+        return self.builtin("SLICE", [y, *whole], y.type)
+
     def _distinct(
         self, outputs: Sequence[Tensor], unchanged: Sequence[Tensor] = ()
     ) -> list[Tensor]:
@@ -210,4 +217,4 @@ def write_entry(
     out = Writer(graph, support, dict(default_sizes))
     shapes = [node.shape for node in graph.inputs]
     out.variables = sizes.bind(shapes, out._measure, out._size_arithmetic)
-    return out._finish(name, out._distinct(out._write_nodes()))
+    return out._finish(name, out._distinct([*map(out._readable, out._write_nodes())]))

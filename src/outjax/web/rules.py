@@ -17,7 +17,7 @@ from outjax.onnx.rules import support_at
 from outjax.onnx.writer import Writer
 from outjax.ops.definitions.numerics import fitted, is_negative
 from outjax.ops.shapes import Axes
-from outjax.passes.ranges import may_be_nan
+from outjax.passes.analysis import may_be_nan
 from outjax.passes.support import Condition, Support, always, dtypes, requires, static_shapes
 from outjax.web.placement import OPSET
 

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from outjax.check import run_in_jax, tolerance_of
+from outjax.check import run_in_jax
 from outjax.errors import OutjaxError, UsageError
 from outjax.onnx.target import OnnxTarget
 from outjax.target import Function, Target, Written
+from outjax.tolerance import tolerance_of
 from outjax.web import folder, placement
 from outjax.web import runtime as onnxruntime_web
 from outjax.web.folder import MODEL_FILE

@@ -47,7 +47,8 @@ def _offsets(
         offsets, _ = score_offsets(bias, mask, square, max(fill, _LOWEST_OFFSET), causal)
     else:
         offsets, _ = score_offsets(bias, mask, square, fill, causal)
-        offsets = jnp.atleast_1d(offsets)
+        # Halving the lowest ones keeps them apart from each other, and from -inf.
+        offsets = jnp.atleast_1d(jnp.maximum(offsets, offsets * 0.5 + _LOWEST_OFFSET / 30))
         # A row of nothing but -inf is NaN in JAX, and -inf times 0 makes it so here.
         offsets = jnp.maximum(offsets, _LOWEST_OFFSET) + offsets.max(-1, keepdims=True) * 0
     return jnp.broadcast_to(offsets, offsets.shape[:-2] + square)

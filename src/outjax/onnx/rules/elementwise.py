@@ -17,8 +17,8 @@ from outjax.onnx.rules.table import (
     is_storable,
 )
 from outjax.onnx.writer import Writer, element_type
+from outjax.passes.analysis import lies_within
 from outjax.passes.matching import splat
-from outjax.passes.ranges import lies_within
 from outjax.passes.support import Condition, Support, dtypes, requires
 
 _is_bool, _is_integer = dtypes(BOOL), dtypes(*INTEGERS)

@@ -9,6 +9,7 @@ from outjax.ir.types import F32, I32, I64, U32, U64
 from outjax.onnx.rules.shapes import reshape
 from outjax.onnx.rules.table import FLOATS, RULES, SINCE_OPSET, is_float, is_single
 from outjax.onnx.writer import Writer
+from outjax.passes.analysis import has_digits_to_spare, is_tame
 from outjax.passes.matching import is_constant, real_axes, splat, unbroadcast
 from outjax.passes.support import dtypes, requires
 
@@ -34,7 +35,19 @@ def _is_channel_norm(node: Node) -> bool:
     return fixed and all(real_axes(x.shape) in ([], [1]) for x in node.inputs[1:])
 
 
-@RULES.emits(ops.batch_norm, when=is_single & requires("channels first", _is_channel_norm))
+def _may_be_multiplied_out(node: Node) -> bool:
+    """The kernel computes `x * a + b`, which is not exact even where `x` is the centre."""
+    x, centre, scale, bias = node.inputs
+    in_network = is_tame(x) or splat(bias) != 0
+    return in_network and has_digits_to_spare(unbroadcast(centre).array, unbroadcast(scale).array)
+
+
+@RULES.emits(
+    ops.batch_norm,
+    when=is_single
+    & requires("channels first", _is_channel_norm)
+    & requires("digits to spare", _may_be_multiplied_out),
+)
 def _(out: Writer, node: Node) -> str:
     x, *parameters = node.inputs
     centre, scale, bias = (

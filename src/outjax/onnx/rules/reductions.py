@@ -12,7 +12,7 @@ from outjax.ir.types import F32, F64, I32, I64
 from outjax.onnx.rules.table import FLOATS, RULES, is_float, is_orderable
 from outjax.onnx.writer import Writer
 from outjax.ops.shapes import Axes
-from outjax.passes.ranges import may_be_nan, value_range
+from outjax.passes.analysis import may_be_nan, value_range
 from outjax.passes.support import dtypes, requires
 
 _OPERATORS = {

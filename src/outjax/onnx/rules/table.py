@@ -3,9 +3,14 @@
 from collections import defaultdict
 
 from outjax.ir.types import BF16, BOOL, F16, F32, F64, I8, I32, I64, SIGNED, U8, UNSIGNED
+from outjax.passes import guards
 from outjax.passes.support import Support, dtypes
 
 RULES = Support("ONNX")
+RULES.guards += [
+    *(guards.PRECISE_SIGMOID, guards.BOUNDED_TANH, guards.INFINITY_IN_POOLS, guards.NAN_IN_POOLS),
+    *(guards.ROUNDED_HALVES, guards.LONG_SUMS),
+]
 SINCE_OPSET: dict[int, Support] = defaultdict(lambda: Support("ONNX"))
 
 BITCAST_OPSET = 26

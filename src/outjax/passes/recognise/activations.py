@@ -84,8 +84,9 @@ def _whole_power(x: Formula, exponent: Formula) -> Formula:
 
 
 def _is_nan(x: Formula, y: Formula) -> None:
-    """`x != x`, as in `logaddexp`: false for every number."""
-    if x is not y:
+    """`x != x`, as in `logaddexp`: false for every number. `_keeps_nan` has the other case."""
+    variable = Formula.variable(x.digits)
+    if x is not y or x.key not in (variable.key, (-variable).key):
         raise TooComplex
 
 
@@ -153,8 +154,25 @@ def _spelled(op: Op, attrs: tuple, digits: int) -> list[Any]:
     return [spelling(Formula.variable(digits), **dict(attrs)).key for spelling in _SPELLINGS[op]]
 
 
+def _keeps_nan(chain: Chain) -> bool:
+    """Whether the chain gives NaN for NaN, as every activation does and a user's guard does not."""
+    is_nan = [True]  # of a comparison, this holds its outcome instead; None if that is unknown
+    for op, operands, _ in chain:
+        flags = [isinstance(y, int) and is_nan[y] for y in operands]
+        if op is ops.select:
+            test, on_true, on_false = flags
+            is_nan.append(on_true and on_false if test is None else on_true if test else on_false)
+        elif op in (ops.ne, ops.lt, ops.le):
+            is_nan.append(op is ops.ne if any(flags) else None)  # type: ignore[arg-type]
+        else:
+            is_nan.append(any(flags))
+    return is_nan[-1]
+
+
 @functools.lru_cache(maxsize=4096)
 def _identify(chain: Chain, digits: int) -> tuple[Op, tuple] | None:
+    if not _keeps_nan(chain):
+        return None
     x = Formula.variable(digits)
     values, constants = [x], [1.0]
     try:

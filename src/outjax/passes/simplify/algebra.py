@@ -8,8 +8,8 @@ import numpy as np
 from outjax import ops
 from outjax.ir import CONSTANT, Builder, Node, Rewrites, Trait
 from outjax.ir.types import BOOL, F32, F64, is_complex, is_float, is_integer
+from outjax.passes.analysis import dtype_range, is_moderate, may_be_nan, value_range
 from outjax.passes.matching import splat
-from outjax.passes.ranges import dtype_range, may_be_nan, value_range
 
 RULES = Rewrites()
 REASSOCIATING = Rewrites()
@@ -144,6 +144,16 @@ def _round_trip(b: Builder, node: Node) -> Node | None:
     return x.inputs[0] if lossless else None
 
 
+@RULES.on(ops.convert)
+def _through_tiny_float(b: Builder, node: Node) -> Node | None:
+    """No runtime computes on floats of 8 bits or fewer, so they are held in float32."""
+    [x] = node.inputs
+    if x.op is not ops.convert or not is_float(x.dtype) or x.dtype.itemsize > 1:
+        return None
+    rounded = b(ops.round_to, b(ops.convert, x.inputs[0], dtype=F32), dtype=x.dtype)
+    return b.remake(node, rounded)
+
+
 @REASSOCIATING.on(ops.convert)
 def _conversion_chain(b: Builder, node: Node) -> Node | None:
     [x] = node.inputs
@@ -158,16 +168,11 @@ def _part_of_complex(b: Builder, node: Node) -> Node | None:
     return stretched(b, z.inputs[node.op is ops.imag], node) if z.op is ops.make_complex else None
 
 
-def is_moderate(values: np.ndarray) -> bool:
-    """Far enough from overflow and underflow for factors to be combined."""
-    return bool(((np.abs(values) > 1e-15) & (np.abs(values) < 1e15)).all())
-
-
 @REASSOCIATING.on(ops.div)
 def _divide_by_constant(b: Builder, node: Node) -> Node | None:
-    """XLA makes the same rewrite, so it gives JAX's own bits."""
+    """XLA makes the same rewrite, so it gives JAX's own bits. The frontend does it for arrays."""
     x, y = node.inputs
-    if node.dtype in (F32, F64) and y.op is CONSTANT and is_moderate(y.array):
+    if node.dtype in (F32, F64) and y.op is CONSTANT and not y.rank and is_moderate(y.array):
         return b(ops.mul, x, 1 / y.array)
     return None
 

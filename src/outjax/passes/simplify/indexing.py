@@ -5,8 +5,8 @@ import numpy as np
 from outjax import ops
 from outjax.ir import Builder, Node, Rewrites
 from outjax.ir.types import I32
+from outjax.passes.analysis import lies_within
 from outjax.passes.matching import constant_of, is_unit_reshape, reshaped, sliced, splat
-from outjax.passes.ranges import lies_within
 
 RULES = Rewrites()
 

@@ -22,4 +22,5 @@ def tune(graph: Graph, others: Sequence[Graph] = ()) -> Graph:
     if reshaped_loops is not graph:
         graph = sweep(sweep(reshaped_loops, CONTRACTIONS), layers.RULES)
     graph = compute_only_what_is_read(graph)
-    return merge_siblings(sweep(graph, weight_rules(graph, others) + arithmetic.RULES), others)
+    rules = weight_rules(graph, others) + arithmetic.AS_XLA_DOES + arithmetic.RULES
+    return merge_siblings(sweep(graph, rules), others)

@@ -1,6 +1,7 @@
 """Cheaper forms of small expressions."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,14 +10,24 @@ from outjax.ir import CONSTANT, Builder, Node, Rewrites
 from outjax.ir.sizes import is_static
 from outjax.ir.types import F32, F64, is_complex, is_float
 from outjax.ops.images import image_shape, space_of
+from outjax.passes.analysis import is_moderate
 from outjax.passes.matching import is_plain_gather, real_axes, reshaped, sliced, splat
-from outjax.passes.simplify.algebra import is_moderate
 
 RULES = Rewrites()
+# XLA merges the factors of the user's program. One in a definition is there for its exact bits.
+AS_XLA_DOES = Rewrites()
 _SHORTEST_BLOCK = 4
 
 
 @RULES.on(ops.mul)
+def _combine_powers_of_two(b: Builder, node: Node) -> Node | Sequence[Node] | None:
+    x = node.inputs[0]
+    factors = [splat(y.inputs[1]) for y in (node, x) if y.op is ops.mul and is_float(y.dtype)]
+    is_exact = any(factor and abs(math.frexp(factor)[0]) == 0.5 for factor in factors)
+    return _combine_factors(b, node) if is_exact else None
+
+
+@AS_XLA_DOES.on(ops.mul)
 def _combine_factors(b: Builder, node: Node) -> Node | None:
     x, y = node.inputs
     if x.op is not ops.mul or node.dtype not in (F32, F64):

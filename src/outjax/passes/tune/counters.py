@@ -5,8 +5,8 @@ from dataclasses import replace
 from outjax import ops
 from outjax.ir import Builder, Node, Rewrites
 from outjax.ir.types import is_integer
+from outjax.passes.analysis import Range, dtype_range, value_range
 from outjax.passes.matching import splat
-from outjax.passes.ranges import Range, dtype_range, value_range
 from outjax.passes.simplify.control import Loop
 
 RULES = Rewrites()

@@ -9,6 +9,7 @@ import numpy as np
 from outjax import ops
 from outjax.ir import CONSTANT, Builder, Graph, Node, Rewrites, rewrite
 from outjax.ir.types import F32, F64
+from outjax.passes.analysis import has_digits_to_spare
 from outjax.passes.matching import (
     carried_shape,
     is_constant,
@@ -55,9 +56,12 @@ def weight_rules(graph: Graph, others: Sequence[Graph]) -> Rewrites:
         x, kernel, bias = layer.inputs
         if kernel not in changeable or not is_constant(scale) or not is_constant(bias):
             return None
-        if not np.isfinite(unbroadcast(scale).array).all():
-            return None
         scale = as_bias(b, scale)
+        factors = unbroadcast(scale).array
+        if not np.isfinite(factors).all() or not has_digits_to_spare(
+            unbroadcast(bias).array, factors
+        ):
+            return None
         outputs = replaced((1,) * kernel.rank, 1 if layer.op is ops.linear else 0, scale.size)
         kernel = b(ops.mul, kernel, reshaped(b, scale, outputs))
         changeable.add(kernel)
@@ -79,6 +83,8 @@ def weight_rules(graph: Graph, others: Sequence[Graph]) -> Rewrites:
         if shape is None or tuple(real_axes(shape)) != feature_axes(layer):
             return None
         centre, scale, bias = (as_bias(b, parameter) for parameter in parameters)
+        if not has_digits_to_spare(unbroadcast(centre).array, unbroadcast(scale).array):
+            return None
         folded = scaled(b, layer, scale, b(ops.sub, bias, b(ops.mul, centre, scale)))
         return reshaped(b, folded, node.shape) if folded else None
 

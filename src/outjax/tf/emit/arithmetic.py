@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from outjax import ops
-from outjax.ir import Node, Op
-from outjax.ir.types import BOOL, I32, I64, SIGNED
-from outjax.passes.ranges import may_be_nan
+from outjax.ir import Node, Op, Trait
+from outjax.ir.types import BOOL, I32, I64, SIGNED, is_float
+from outjax.passes.analysis import may_be_nan
+from outjax.passes.matching import is_constant, splat
 from outjax.passes.support import dtypes, max_rank
+from outjax.tf import compat
 from outjax.tf.compat import Tensor, tf
 from outjax.tf.emit.structure import broadcast_operands
 from outjax.tf.emit.writer import FLOATS, HALVES, INTEGERS, NUMBERS, STORABLE, SUPPORT, Writer, raw
@@ -94,13 +96,42 @@ _REDUCTIONS: list[tuple[tuple[np.dtype, ...], dict[Op, Callable[..., Tensor]]]] 
 ]
 
 
+_SUMS, _PRODUCTS = (ops.add, ops.sub), (ops.mul, ops.div)
+
+
+def _grappler_would_merge(node: Node, x: Node) -> bool:
+    """Whether TensorFlow's optimiser joins a node to this operand, in a way that changes values."""
+    if node.op is ops.bit_not:
+        return x.op in (ops.lt, ops.le) and any(map(may_be_nan, x.inputs))
+    if not is_float(x.dtype):
+        return False
+    if is_constant(x):  # into a reciprocal, a square root, or the zeros of `x * 0`
+        return splat(x) == 0 or (node.op in (ops.div, ops.power) and x is node.inputs[1])
+    regrouped = any(node.op in group and x.op in group for group in (_SUMS, _PRODUCTS))
+    has_constant = any(map(is_constant, (*node.inputs, *x.inputs)))
+    return regrouped and (has_constant or len({y.shape for y in (*node.inputs, *x.inputs)}) > 1)
+
+
 def _elementwise(kernel: Callable[..., Tensor]) -> Callable[[Writer, Node], Tensor]:
-    return lambda out, node: kernel(**dict(zip("xy", broadcast_operands(out, node))))
+    def emit_elementwise(out: Writer, node: Node) -> Tensor:
+        operands = [
+            compat.opaque(tensor) if _grappler_would_merge(node, x) else tensor
+            for x, tensor in zip(node.inputs, broadcast_operands(out, node))
+        ]
+        return kernel(**dict(zip("xy", operands)))
+
+    return emit_elementwise
+
+
+def _searched(out: Writer, x: Node) -> Tensor:
+    """Grappler moves a maximum ahead of a monotonic function, which loses NaN and ties."""
+    is_unary = len(x.inputs) == 1 and x.op.has(Trait.ELEMENTWISE)
+    return compat.opaque(out[x]) if is_unary else out[x]
 
 
 def _reduction(kernel: Callable[..., Tensor]) -> Callable[[Writer, Node], Tensor]:
     return lambda out, node: kernel(
-        input=out[node.inputs[0]], axis=out.vector(node.attrs["axes"]), keep_dims=True
+        input=_searched(out, node.inputs[0]), axis=out.vector(node.attrs["axes"]), keep_dims=True
     )
 
 
@@ -141,7 +172,7 @@ def _(out: Writer, node: Node) -> Tensor:
 
 @SUPPORT.emits(ops.argmax, ops.argmin, when=dtypes(*_WIDE) & max_rank(5))
 def _(out: Writer, node: Node) -> Tensor:
-    x, [axis] = out[node.inputs[0]], node.attrs["axes"]
+    x, [axis] = _searched(out, node.inputs[0]), node.attrs["axes"]
     search: Any = raw.ArgMax if node.op is ops.argmax else raw.ArgMin
     if may_be_nan(node.inputs[0]):
         # The kernel skips NaN, where JAX gives the first one.

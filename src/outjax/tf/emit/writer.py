@@ -11,6 +11,7 @@ import numpy as np
 from outjax import ops
 from outjax.ir import CONSTANT, PART, Dim, Graph, Node, Shape, sizes
 from outjax.ir.types import BF16, BOOL, F16, F32, F64, SIGNED, UNSIGNED
+from outjax.passes import guards
 from outjax.passes.support import Support, requires
 from outjax.tf.compat import Tensor, tf
 
@@ -23,6 +24,7 @@ NUMBERS = (*INTEGERS, *HALVES, *FLOATS)
 STORABLE = (BOOL, *NUMBERS)
 
 SUPPORT = Support("TensorFlow")
+SUPPORT.guards += [guards.INFINITY_IN_POOLS, guards.NAN_IN_POOLS, guards.LONG_SUMS]
 SUPPORT.limit = requires(
     "a dtype that TensorFlow computes on",
     lambda node: all(type.dtype in STORABLE for x in (*node.inputs, node) for type in x.types),

@@ -26,8 +26,8 @@ from outjax.ir.types import (
     is_integer,
 )
 from outjax.ops.declare import broadcast_alike, core_op
+from outjax.passes.analysis import lies_within, value_range
 from outjax.passes.matching import splat
-from outjax.passes.ranges import lies_within, value_range
 from outjax.passes.support import Condition, dtypes, requires
 from outjax.tflite.model import Tensor
 from outjax.tflite.rules.activations import activated
@@ -71,7 +71,7 @@ emit_as({ops.mul: "MUL"}, dtypes(F32, I32, I64, U32) & few_axes)
 emit_as({ops.div: "DIV", ops.absolute: "ABS", ops.sign: "SIGN"}, _words)
 emit_as({ops.neg: "NEG", floor_mod: "FLOOR_MOD"}, _integers)
 emit_as({ops.floor: "FLOOR", ops.ceil: "CEIL", ops.round_even: "ROUND"}, floats)
-emit_as({ops.power: "POW", ops.sigmoid: "LOGISTIC", ops.tanh: "TANH"}, floats)
+emit_as({ops.tanh: "TANH"}, floats)
 emit_as({ops.bit_and: "LOGICAL_AND", ops.bit_or: "LOGICAL_OR"}, _booleans)
 emit_as({ops.bit_xor: "NOT_EQUAL"}, _booleans)
 emit_as({ops.bit_xor: "BITWISE_XOR"}, dtypes(I8, I16, I32, U8, U16, U32) & few_axes)

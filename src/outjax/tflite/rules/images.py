@@ -10,7 +10,7 @@ from outjax import ops
 from outjax.ir import Node, Op, Shape
 from outjax.ir.sizes import is_static
 from outjax.ir.types import F32
-from outjax.passes.ranges import value_range
+from outjax.passes.analysis import value_range
 from outjax.passes.support import dtypes, requires
 from outjax.tflite.model import Tensor
 from outjax.tflite.rules.table import rules

@@ -12,8 +12,9 @@ from jax import Array, lax
 from outjax import ops
 from outjax.ir import Node, Op, Trait
 from outjax.ir.sizes import is_symbolic
+from outjax.ir.types import BOOL
 from outjax.ops.declare import core_op, like_first
-from outjax.passes.ranges import may_be_nan, value_range
+from outjax.passes.analysis import is_tame, may_be_nan, value_range
 from outjax.passes.support import requires
 from outjax.tflite.delegation import MOST_AXES
 from outjax.tflite.model import Tensor
@@ -23,10 +24,11 @@ from outjax.tflite.writer import Operand, Writer
 
 _LARGEST = float(np.finfo(np.float32).max)
 _EXP_LIMIT = 88.0  # EXP overflows early
-_LOG_LIMIT = _LARGEST / math.sqrt(2)  # LOG stays level beyond it
+_LOG_LIMIT = 0.7 * _LARGEST  # beyond it, LOG stays level or overflows
 _SQRT_LIMIT = 2.0**124
 _ANGLE_LIMIT = 1e6  # SIN and COS lose digits, and then all sense
 _FEW_ANGLES = 1024
+_SIGMOID_LIMIT = 128.0  # far beyond it, LOGISTIC gives NaN on AVX-512
 
 
 def nan_or_zero(out: Writer, x: Operand) -> Tensor:
@@ -62,16 +64,35 @@ def _(out: Writer, node: Node) -> Tensor:
 
 @rules.emits(ops.log, when=floats)
 def _(out: Writer, node: Node) -> Tensor:
-    """LOG is level from its limit on, also for infinity and NaN. What lies beyond is added."""
+    """LOG is wrong beyond its limit, and for infinity and NaN. What lies beyond is added."""
     [x] = node.inputs
-    result = out.elementwise("LOG", x)
     if value_range(x)[1] <= _LOG_LIMIT and not may_be_nan(x):
-        return result
+        return out.elementwise("LOG", x)
+    result = out.elementwise("LOG", out.elementwise("MINIMUM", _LOG_LIMIT, x))
     # Beside a result of 88 a straight line serves. Its slope is subnormal, so it takes two steps.
     beyond = out.elementwise("SUB", x, _LOG_LIMIT)
     beyond = out.elementwise("MUL", beyond, 2.0**-64, fused_activation_function="RELU")
     slope = 2.0**64 * math.log(_LARGEST / _LOG_LIMIT) / (_LARGEST - _LOG_LIMIT)
     return out.elementwise("ADD", result, out.elementwise("MUL", beyond, slope))
+
+
+@rules.emits(ops.sigmoid, when=floats)
+def _(out: Writer, node: Node) -> Tensor:
+    [x] = node.inputs
+    if is_tame(x):
+        return out.elementwise("LOGISTIC", x)
+    below = out.elementwise("MINIMUM", _SIGMOID_LIMIT, x)
+    return out.elementwise("LOGISTIC", out.elementwise("MAXIMUM", -_SIGMOID_LIMIT, below))
+
+
+@rules.emits(ops.power, when=floats)
+def _(out: Writer, node: Node) -> Tensor:
+    """POW stops at the largest float, and doubling that overflows."""
+    y = out.elementwise("POW", *node.inputs)
+    is_finite = out.builtin(
+        "LESS", [out.elementwise("ABS", y), np.float32(_LARGEST)], node.type.with_dtype(BOOL)
+    )
+    return out.builtin("SELECT_V2", [is_finite, y, out.elementwise("MUL", y, 2)], node.type)
 
 
 def _square_root(out: Writer, x: Node) -> Tensor:
@@ -89,9 +110,9 @@ def _(out: Writer, node: Node) -> Tensor:
 
 @rules.emits(ops.rsqrt, when=floats)
 def _(out: Writer, node: Node) -> Tensor:
-    """RSQRT gives NaN for zero."""
+    """RSQRT gives NaN for zero, and is wrong near the largest float."""
     [x] = node.inputs
-    if value_range(x)[0] >= np.finfo(np.float32).tiny:
+    if value_range(x)[0] >= np.finfo(np.float32).tiny and is_tame(x):
         return out.elementwise("RSQRT", x)
     return out.elementwise("DIV", 1, _square_root(out, x))
 

@@ -6,7 +6,7 @@ from outjax import ops
 from outjax.ir import Builder, Node
 from outjax.ir.sizes import surely_le
 from outjax.ir.types import F32, I32, SIGNED, UNSIGNED
-from outjax.passes.ranges import value_range
+from outjax.passes.analysis import value_range
 from outjax.passes.support import dtypes, max_rank, requires
 from outjax.tflite.model import Tensor
 from outjax.tflite.rules.table import floats, rules

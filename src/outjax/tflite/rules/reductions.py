@@ -5,7 +5,7 @@ import numpy as np
 from outjax import ops
 from outjax.ir import Node, Type
 from outjax.ir.types import BOOL, F32, I32, I64
-from outjax.passes.ranges import may_be_nan
+from outjax.passes.analysis import may_be_nan
 from outjax.passes.support import dtypes
 from outjax.tflite.model import Tensor
 from outjax.tflite.rules.mended import nan_or_zero

@@ -5,12 +5,14 @@ import numpy as np
 from outjax.ir import CONSTANT, Node, Op
 from outjax.ir.sizes import is_symbolic
 from outjax.ir.types import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, SIGNED, U8, UNSIGNED
+from outjax.passes import guards
 from outjax.passes.support import Condition, Support, dtypes, max_rank
 from outjax.tflite.delegation import MOST_AXES
 from outjax.tflite.model import Tensor
 from outjax.tflite.writer import Operand, Writer
 
 rules = Support("TFLite")
+rules.guards += [guards.NAN_IN_POOLS, guards.LONG_SUMS]
 
 STORED = (BOOL, *SIGNED, *UNSIGNED, F16, BF16, F32, F64)
 COPIED = (BOOL, I8, I16, I32, I64, U8, F16, F32)  # what every kernel that moves data has

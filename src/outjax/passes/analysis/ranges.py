@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from outjax import ops
-from outjax.ir import CONSTANT, PART, Node, Trait
+from outjax.ir import CONSTANT, PART, Dim, Node, Trait
 from outjax.ir.sizes import is_symbolic, surely_le
 from outjax.ir.types import BOOL, is_complex, is_float, is_integer
 
 Range = tuple[Any, Any]
-_DEEPEST = 40
+DEEPEST = 40
 _LARGEST_SIZE = 2**31 - 1
 _ABOUT_ONE = 1.01  # a kernel may overshoot in its last bit, which a user's clip is there to catch
 _BOUNDED = {
@@ -38,7 +38,7 @@ def value_range(node: Node, depth: int = 0) -> Range:
     """Inclusive bounds on every element that is not NaN."""
     if "range" not in node.facts:
         lowest, highest = dtype_range(node.dtype)
-        if depth > _DEEPEST:
+        if depth > DEEPEST:
             return lowest, highest
         bounds = None if is_complex(node.dtype) else _bounds(node, depth + 1)
         # Bounds beyond the dtype mean that the value may have wrapped round.
@@ -50,6 +50,26 @@ def value_range(node: Node, depth: int = 0) -> Range:
 def lies_within(node: Node, low: Any, high: Any) -> bool:
     lowest, highest = value_range(node)
     return surely_le(low, lowest) and surely_le(highest, high)
+
+
+def may_be_empty(length: Dim) -> bool:
+    """A free size is at least 1, but what is computed from it, such as `n - 1`, need not be."""
+    return not surely_le(1, length)
+
+
+def _sees_no_element(node: Node) -> bool:
+    """Whether a maximum or minimum may be of nothing, and so be its starting value."""
+    if node.op is ops.max_pool:
+        reach = zip(node.attrs["padding"], node.attrs["window"], node.attrs["dilation"])
+        if any(
+            not surely_le(amount, (size - 1) * (step == 1))
+            for edges, size, step in reach
+            for amount in edges
+        ):
+            return True
+    elif node.op not in (ops.reduce_max, ops.reduce_min):
+        return False
+    return any(map(may_be_empty, node.inputs[0].shape))
 
 
 def _positions(length: Any) -> Range:
@@ -71,7 +91,7 @@ def _bounds(node: Node, depth: int) -> Range | None:
         return _positions(ranking.inputs[0].shape[ranking.attrs.get("axis", -1)])
     if op in _BOUNDED or op in _NEVER_NEGATIVE:
         return _BOUNDED.get(op, (0, math.inf))
-    if any(x.type is None or is_complex(x.dtype) for x in node.inputs):
+    if any(x.type is None or is_complex(x.dtype) for x in node.inputs) or _sees_no_element(node):
         return None
     if op.has(Trait.MOVES_DATA) or op in (ops.reduce_max, ops.reduce_min, ops.max_pool, ops.take):
         ranges = [value_range(x, depth) for x in node.data_inputs]
@@ -104,6 +124,8 @@ def _float_bounds(node: Node, x: Range = (0, 0), y: Range = (0, 0), *_: Range) -
         ends = [end * factor for end in ends for factor in (0.99, 1.01)]
     else:
         return None
+    # A runtime may flush subnormal numbers.
+    ends += [0 for end in ends if abs(end) < float(jnp.finfo(node.dtype).tiny)]
     return None if any(map(math.isnan, ends)) else (min(ends), max(ends))
 
 
@@ -145,10 +167,12 @@ def may_be_nan(node: Node, depth: int = 0) -> bool:
     if not (is_float(node.dtype) or is_complex(node.dtype)):
         return False
     if "nan" not in node.facts:
-        if depth > _DEEPEST:
+        if depth > DEEPEST:
             return True
         if node.op is CONSTANT:
             node.facts["nan"] = bool(np.isnan(node.array).any())
+        elif node.dtype.itemsize < 2 and not node.op.has(Trait.MOVES_DATA):
+            node.facts["nan"] = True  # in most 8-bit floats, an overflow is NaN
         elif node.op.has(Trait.MOVES_DATA) or node.op in _NEVER_MAKES_NAN:
             node.facts["nan"] = any(may_be_nan(x, depth + 1) for x in _unguarded(node))
         elif node.op in (ops.add, ops.sub, ops.mul, ops.sin, ops.cos):
