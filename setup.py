@@ -3,12 +3,12 @@
 import numpy
 from setuptools import Extension, setup
 
-FOLDER = "src/outjax/native/dispatch"
+FOLDER = "src/outjax/dispatch/extension"
 
 setup(
     ext_modules=[
         Extension(
-            "outjax.native._dispatch",
+            "outjax.dispatch._dispatch",
             sources=[f"{FOLDER}/dispatcher.c", f"{FOLDER}/kernel.c"],
             depends=[f"{FOLDER}/dispatch.h"],
             include_dirs=[numpy.get_include()],

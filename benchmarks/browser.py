@@ -13,11 +13,11 @@ from benchmarks.chromium import BACKENDS, chromium, load_model, open_module, run
 from benchmarks.runners import describe_machine
 from benchmarks.tables import publish, table
 from benchmarks.workloads import WORKLOADS
-from outjax.check import Checker
 from outjax.errors import MismatchError, OutjaxError
-from outjax.target import Target
-from outjax.web.placement import place
-from outjax.web.runtime import PACKAGE
+from outjax.exporting.check import Checker
+from outjax.targets.protocol import Target
+from outjax.targets.web.placement import place
+from outjax.targets.web.runtime import PACKAGE
 
 _DIFFERS = "**differs**"
 

@@ -8,7 +8,7 @@ import threading
 import numpy as np
 from playwright.sync_api import sync_playwright
 
-from outjax.web.server import SiteServer
+from outjax.targets.web.server import SiteServer
 
 BACKENDS = {"webgpu": "WebGPU", "wasm": "WebAssembly"}
 

@@ -16,7 +16,7 @@ import numpy as np
 import outjax
 from benchmarks import runners
 from benchmarks.tables import publish, table
-from outjax.isolation import isolated
+from outjax.system.isolation import isolated
 
 WIDTH, LAYERS = 4096, 45
 

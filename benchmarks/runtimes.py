@@ -21,7 +21,7 @@ from benchmarks.runners import RUNTIMES, duration
 from benchmarks.tables import DOCS, publish, table
 from benchmarks.timing import time_in_turn
 from benchmarks.workloads import WORKLOADS
-from outjax.isolation import isolated
+from outjax.system.isolation import isolated
 
 PAGE = "benchmarks.md"
 FREE_BATCH = "resnet_nnx", "vit_nnx", "gpt_nnx"

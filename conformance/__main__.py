@@ -16,7 +16,7 @@ from conformance.verdicts import (
     judge_hostile,
     judge_program,
 )
-from outjax.progress import progress
+from outjax.system.progress import progress
 
 
 def _parser() -> argparse.ArgumentParser:

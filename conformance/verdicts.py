@@ -20,8 +20,8 @@ from conformance.cases import Arrays, Case, difference, leaves
 from conformance.harnesses import harness_case
 from conformance.programs import random_case
 from outjax.errors import Refusal, RunError, UnsupportedOpError
-from outjax.formats import make_target
-from outjax.isolation import isolated
+from outjax.system.isolation import isolated
+from outjax.targets.registry import FORMATS
 
 TARGETS = ("onnx", "tflite", "savedmodel", "jit")
 _GRACE_SECONDS = 10
@@ -76,7 +76,7 @@ def exported(target: str, case: Case, shapes: Any = None) -> Iterator[Callable[.
 
         def run(*arguments: Any) -> Arrays:
             inputs = [_as_port(x) for x in leaves(arguments)]
-            results = make_target(target, {}).run(path, function, inputs)
+            results = FORMATS[target].make_target({}).run(path, function, inputs)
             ports = function.signature.outputs
             return [_from_port(x, port.kind) for x, port in zip(results, ports)]
 

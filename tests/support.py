@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 import outjax
-from outjax.formats import choose_format, make_target
+from outjax.targets.registry import choose_format
 
 
 def normal(*shape, seed=0):
@@ -27,7 +27,7 @@ def assert_exports(fn, args, path, *, shapes=None, other_args=(), tolerance=1e-4
     """Export unchecked, run the file on `args` and each of `other_args`, and return the report."""
     program = outjax.trace(fn, args, shapes=shapes)
     report = program.save(path, check=False, **options)
-    target = make_target(choose_format(path, options.pop("format", None)), options)
+    target = choose_format(path, options.pop("format", None)).make_target(options)
     function = program._functions[0]
     for arguments in (args, *other_args):
         inputs = [np.asarray(leaf) for leaf in jax.tree.leaves(arguments)]

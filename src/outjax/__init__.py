@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from outjax.errors import OutjaxError
 
 if TYPE_CHECKING:
+    from outjax.dispatch.function import jit
+    from outjax.exporting.program import Program, export, trace
+    from outjax.exporting.report import Report
     from outjax.frontend.composites import composite
     from outjax.frontend.foreign import register_definition
-    from outjax.loading import load
-    from outjax.native.function import jit
-    from outjax.program import Program, export, trace
-    from outjax.report import Report
+    from outjax.loading.load import load
 
 __all__ = [
     "OutjaxError",
@@ -27,14 +27,14 @@ __all__ = [
 
 # Imported on first use: the command line and the process that runs files start without JAX.
 _HOMES = {
-    "Program": "program",
-    "Report": "report",
+    "Program": "exporting.program",
+    "Report": "exporting.report",
     "composite": "frontend.composites",
-    "export": "program",
-    "jit": "native.function",
-    "load": "loading",
+    "export": "exporting.program",
+    "jit": "dispatch.function",
+    "load": "loading.load",
     "register_definition": "frontend.foreign",
-    "trace": "program",
+    "trace": "exporting.program",
 }
 
 

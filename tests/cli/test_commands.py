@@ -13,8 +13,8 @@ import pytest
 
 import outjax
 from outjax.cli import main
-from outjax.onnx.runner import run_file
-from outjax.tflite.runner import Runner
+from outjax.targets.onnx.runner import run_file
+from outjax.targets.tflite.runner import Runner
 from tests.support import assert_same, normal
 
 SCRIPT = """
@@ -135,7 +135,7 @@ def test_convert_keeps_names_pytrees_and_free_sizes(run):
     args = {"a": normal(2, 3), "z": normal(3) * 1j}, jax.random.key(1)
     first = outjax.export(f, args, "m.onnx", shapes=({"a": "b, 3", "z": None}, None))
     run("convert", "m.onnx", "m.tflite")
-    assert outjax.loading.describe("m.tflite").signatures == first.signatures
+    assert outjax.loading.load.describe("m.tflite").signatures == first.signatures
     a = normal(5, 3)
     results = Runner("m.tflite")(a, np.ones((3, 2), "f4"), np.uint32([1, 2]))
     assert_same(results, [np.uint32([2, 3]), a.sum(0) + 1])

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from outjax.cli.console import Console
 from outjax.cli.parser import parse_arguments
 from outjax.errors import MismatchError, OutjaxError, UsageError
-from outjax.isolation import NO_TELEMETRY
+from outjax.system.isolation import NO_TELEMETRY
 
 __all__ = ["main"]
 

@@ -8,11 +8,10 @@ from outjax.cli.models import choose_function, inputs_for, model_in
 from outjax.cli.specs import parse_inputs
 from outjax.cli.timing import time_file
 from outjax.errors import RunError
-from outjax.isolation import isolated
-from outjax.loading import describe
-from outjax.signature import Port
-
-_RUNTIMES = {"onnx": "ONNX Runtime", "tflite": "LiteRT", "savedmodel": "TensorFlow"}
+from outjax.files.signature import Port
+from outjax.loading.load import describe
+from outjax.system.isolation import isolated
+from outjax.targets.registry import FORMATS
 
 
 def run(arguments: argparse.Namespace, console: Console) -> None:
@@ -23,7 +22,7 @@ def run(arguments: argparse.Namespace, console: Console) -> None:
     constraints = model.signatures[name].constraints
     examples = make_examples(inputs, dict(arguments.size), constraints, least=1)
     arrays = {str(entry.name): x for entry, x in zip(inputs, examples)}
-    runtime = _RUNTIMES[model.format]
+    runtime = FORMATS[model.format].runtime
     try:
         timing = isolated(time_file, path, model.format, name, arrays, threads, arguments.seconds)
     except RunError as error:

@@ -11,11 +11,11 @@ from outjax.cli.examples import make_examples
 from outjax.cli.models import choose_function, inputs_for, model_in
 from outjax.cli.specs import Input, parse_inputs, shape_spec
 from outjax.cli.writing import calibration_samples, export_options, show_report
-from outjax.formats import choose_format, target_class
-from outjax.interpreting.arguments import build_outputs
-from outjax.loading import describe, load
-from outjax.program import export
-from outjax.signature import Signature
+from outjax.exporting.program import export
+from outjax.files.signature import Signature
+from outjax.loading.arguments import build_outputs
+from outjax.loading.load import describe, load
+from outjax.targets.registry import choose_format
 
 
 def run(arguments: argparse.Namespace, console: Console) -> None:
@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace, console: Console) -> None:
     model = describe(path)
     names = list(model.signatures)
     is_particular = given or arguments.calibration or arguments.function
-    if is_particular or len(names) == 1 or not target_class(format).holds_several_functions:
+    if is_particular or len(names) == 1 or not format.target.get().holds_several_functions:
         names = [choose_function(model.signatures, arguments.function)]
     if arguments.x64:
         jax.config.update("jax_enable_x64", True)

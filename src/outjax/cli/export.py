@@ -16,8 +16,8 @@ from outjax.cli.functions import find_function
 from outjax.cli.specs import KEY, Input, parse_inputs, shape_spec
 from outjax.cli.writing import calibration_samples, export_options, show_report
 from outjax.errors import UsageError
-from outjax.formats import choose_format
-from outjax.program import export
+from outjax.exporting.program import export
+from outjax.targets.registry import choose_format
 
 Argument = Input | dict[str, Input]
 

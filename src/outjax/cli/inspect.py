@@ -6,8 +6,8 @@ from dataclasses import asdict
 
 from outjax.cli.console import Console
 from outjax.cli.models import model_in
-from outjax.loading import describe
-from outjax.report import format_size
+from outjax.exporting.report import format_size
+from outjax.loading.load import describe
 
 _MOST_WEIGHTS = 5
 

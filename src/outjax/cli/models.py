@@ -6,9 +6,9 @@ from pathlib import Path
 
 from outjax.cli.specs import KEY, Input, shape_spec, unnamed_size
 from outjax.errors import UsageError
-from outjax.interpreting.files import ANY_SHAPE, Description
-from outjax.signature import MAIN, Port, Signature
-from outjax.web.folder import MODEL_FILE
+from outjax.files.description import ANY_SHAPE, Description
+from outjax.files.signature import MAIN, Port, Signature
+from outjax.targets.web.folder import MODEL_FILE
 
 
 def model_in(path: Path) -> Path:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from outjax.errors import UsageError
-from outjax.formats import FORMATS
+from outjax.targets.registry import FORMATS
 
 _OVERVIEW = """\
 examples:
@@ -115,7 +115,7 @@ def _add_inputs(command: argparse.ArgumentParser, help: str) -> None:
 
 def _add_writing(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("the written file").add_argument
-    add("--format", type=str.lower, choices=FORMATS, help="needed for a folder")
+    add("--format", type=str.lower, choices=list(FORMATS), help="needed for a folder")
     add("--quantize", type=str.lower, choices=("float16", "int8"), help="store smaller weights")
     add("--calibration", metavar="FILE", help="samples (.npy or .npz) for a full-integer file")
     add("--input-names", type=_names, metavar="A,B", help="names for the file's inputs")

@@ -6,7 +6,7 @@ import webbrowser
 
 from outjax.cli.console import Console
 from outjax.errors import OutjaxError
-from outjax.web.server import SiteServer
+from outjax.targets.web.server import SiteServer
 
 _USUAL_PORT = 8000
 

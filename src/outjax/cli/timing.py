@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from outjax.errors import require
+from outjax.targets.registry import FORMATS
 
 _FEWEST_CALLS = 3
 
@@ -33,7 +33,9 @@ def time_file(
     threads: int,
     seconds: float,
 ) -> Timing:
-    open_file = _opener(format, function, list(inputs), threads)
+    opener = FORMATS[format].opener
+    assert opener, f"{format} has no runtime here"
+    open_file = opener.get()(function, list(inputs), threads)
     arrays = list(inputs.values())
     call, load = _timed(open_file, path)
     _, first = _timed(call, *arrays)
@@ -48,26 +50,3 @@ def time_file(
 def _timed(call: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
     start = time.perf_counter()
     return call(*arguments), time.perf_counter() - start
-
-
-def _opener(format: str, function: str, names: list[str], threads: int) -> Callable[[Path], Any]:
-    """What turns a path into a callable. The runtime is imported first, so that is not timed."""
-    if format == "onnx":
-        from outjax.onnx.runner import open_file
-
-        require("onnxruntime", "all")
-        return lambda path: open_file(path, threads)
-    if format == "tflite":
-        from outjax.tflite.runner import Runner
-
-        require("ai_edge_litert.interpreter", "tflite")
-        require("ai_edge_litert.schema_py_generated", "tflite")
-        return lambda path: Runner(path, function, threads)
-    tf = require("tensorflow", "tensorflow")
-    tf.config.threading.set_intra_op_parallelism_threads(threads)
-
-    def open_folder(path: Path) -> Callable[..., Any]:
-        model = tf.saved_model.load(str(path))
-        return lambda *xs: model.signatures[function](**dict(zip(names, map(tf.constant, xs))))
-
-    return open_folder

@@ -11,7 +11,7 @@ import numpy as np
 from outjax.cli.console import Console
 from outjax.cli.specs import read_arrays
 from outjax.errors import UsageError
-from outjax.report import Report
+from outjax.exporting.report import Report
 
 _SAME_NAMES = (
     *("format", "quantize", "input_names", "output_names"),

@@ -28,12 +28,12 @@ def cast(b: Importer, x: Node, dtype: np.dtype) -> Node:
 
 
 @rule("convert_element_type")
-def _(b: Importer, x: Node, **_: Any) -> Node:
+def _import_convert_element_type(b: Importer, x: Node, **_: Any) -> Node:
     return cast(b, x, b.results[0].dtype)
 
 
 @rule("bitcast_convert_type")
-def _(b: Importer, x: Node, **params: Any) -> Node:
+def _import_bitcast_convert_type(b: Importer, x: Node, **params: Any) -> Node:
     [result] = b.results
     if x.shape != result.shape:
         op = PRIMITIVE_OPS["bitcast_convert_type"]
@@ -45,7 +45,7 @@ def _(b: Importer, x: Node, **params: Any) -> Node:
 
 
 @rule("add", "add_any", "mul", "max", "min")
-def _(b: Importer, x: Node, y: Node, **_: Any) -> Node:
+def _import_ring_op(b: Importer, x: Node, y: Node, **_: Any) -> Node:
     name, dtype = b.eqn.primitive.name.removesuffix("_any"), b.results[0].dtype
     logical = ops.bit_or if name in ("add", "max") else ops.bit_and
     op = logical if dtype == BOOL else PRIMITIVE_OPS[name]
@@ -53,12 +53,12 @@ def _(b: Importer, x: Node, y: Node, **_: Any) -> Node:
 
 
 @rule("eq", "ne")
-def _(b: Importer, x: Node, y: Node) -> Node:
+def _import_equality(b: Importer, x: Node, y: Node) -> Node:
     return b.aligned(PRIMITIVE_OPS[b.eqn.primitive.name], x, y)
 
 
 @rule("gt", "ge")
-def _(b: Importer, x: Node, y: Node) -> Node:
+def _import_greater(b: Importer, x: Node, y: Node) -> Node:
     return b.aligned(ops.lt if b.eqn.primitive.name == "gt" else ops.le, y, x)
 
 
@@ -89,7 +89,7 @@ def _is_folded_array(node: Node) -> bool:
 
 
 @rule("div", "rem")
-def _(b: Importer, x: Node, y: Node) -> Node | list[Node]:
+def _import_division(b: Importer, x: Node, y: Node) -> Node | list[Node]:
     op = PRIMITIVE_OPS[b.eqn.primitive.name]
     if op is ops.div and x.dtype in (F32, F64) and _is_folded_array(y):
         return b.aligned(ops.mul, x, b(ops.div, 1, y))
@@ -106,7 +106,7 @@ def _guarded_shift(x: Array, amount: Array, *, op: Op) -> Array:
 
 
 @rule("shift_left", "shift_right_logical", "shift_right_arithmetic")
-def _(b: Importer, x: Node, amount: Node) -> Node | list[Node]:
+def _import_shift(b: Importer, x: Node, amount: Node) -> Node | list[Node]:
     op, bits = PRIMITIVE_OPS[b.eqn.primitive.name], jnp.iinfo(x.dtype).bits
     if amount.op is CONSTANT and ((amount.array >= 0) & (amount.array < bits)).all():
         return b.aligned(op, x, amount)
@@ -114,12 +114,12 @@ def _(b: Importer, x: Node, amount: Node) -> Node | list[Node]:
 
 
 @rule("square")
-def _(b: Importer, x: Node) -> Node:
+def _import_square(b: Importer, x: Node) -> Node:
     return b(ops.mul, x, x)
 
 
 @rule("integer_pow")
-def _(b: Importer, x: Node, *, y: int) -> Node:
+def _import_integer_pow(b: Importer, x: Node, *, y: int) -> Node:
     if y == 0:
         return b.filled(1, x.type)
     result = x
@@ -130,7 +130,7 @@ def _(b: Importer, x: Node, *, y: int) -> Node:
 
 
 @rule("pow")
-def _(b: Importer, x: Node, y: Node) -> Node:
+def _import_pow(b: Importer, x: Node, y: Node) -> Node:
     return b.aligned(ops.power, x, cast(b, y, x.dtype))
 
 
@@ -141,20 +141,22 @@ def _round_away(x: Array) -> Array:
 
 
 @rule("round")
-def _(b: Importer, x: Node, *, rounding_method: lax.RoundingMethod) -> Node | list[Node]:
+def _import_round(
+    b: Importer, x: Node, *, rounding_method: lax.RoundingMethod
+) -> Node | list[Node]:
     if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN:
         return b(ops.round_even, x)
     return expand(b, _round_away, x)
 
 
 @rule("clamp")
-def _(b: Importer, low: Node, x: Node, high: Node) -> Node:
+def _import_clamp(b: Importer, low: Node, x: Node, high: Node) -> Node:
     larger, smaller = (ops.bit_or, ops.bit_and) if x.dtype == BOOL else (ops.maximum, ops.minimum)
     return b(smaller, b(larger, x, low), high)
 
 
 @rule("select_n")
-def _(b: Importer, which: Node, *cases: Node) -> Node:
+def _import_select_n(b: Importer, which: Node, *cases: Node) -> Node:
     if which.dtype == BOOL and len(cases) == 2:
         return b(ops.select, which, cases[1], cases[0])
     result = cases[-1]
@@ -164,7 +166,7 @@ def _(b: Importer, which: Node, *cases: Node) -> Node:
 
 
 @rule("dim_as_value")
-def _(b: Importer, *, dim: Any) -> Node:
+def _import_dim_as_value(b: Importer, *, dim: Any) -> Node:
     dtype = b.results[0].dtype
     return cast(b, b(ops.free_size, value=dim, dtype=I64 if dtype == I64 else I32), dtype)
 
@@ -182,7 +184,7 @@ _REDUCTIONS = {
 
 
 @rule(*_REDUCTIONS)
-def _(b: Importer, x: Node, *, axes: tuple[int, ...], **_: Any) -> Node:
+def _import_reductions(b: Importer, x: Node, *, axes: tuple[int, ...], **_: Any) -> Node:
     name, [result] = b.eqn.primitive.name, b.results
     if name in ("reduce_or", "reduce_and") and x.dtype != BOOL:
         return b.make(PRIMITIVE_OPS[name], [x], {"axes": axes}, result)
@@ -191,7 +193,7 @@ def _(b: Importer, x: Node, *, axes: tuple[int, ...], **_: Any) -> Node:
 
 
 @rule("cumsum")
-def _(b: Importer, x: Node, *, axis: int, reverse: bool) -> Node:
+def _import_cumsum(b: Importer, x: Node, *, axis: int, reverse: bool) -> Node:
     return b(ops.cumsum, x, axis=axis, reverse=reverse)
 
 
@@ -206,7 +208,7 @@ def accumulation_dtype(x: Node, y: Node, result: np.dtype) -> np.dtype:
 
 
 @rule("dot_general")
-def _(b: Importer, x: Node, y: Node, *, dimension_numbers: Any, **_: Any) -> Node:
+def _import_dot_general(b: Importer, x: Node, y: Node, *, dimension_numbers: Any, **_: Any) -> Node:
     (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
     left = string.ascii_letters[: x.rank]
     right = list(string.ascii_letters[x.rank : x.rank + y.rank])

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from outjax.errors import Refusal, UsageError
+from outjax.files.signature import Port
 from outjax.frontend import compat
 from outjax.frontend.importer import is_key, require_threefry
 from outjax.ir import Shape, Type
 from outjax.ir.sizes import is_symbolic
 from outjax.ir.types import U32, is_complex, is_float
-from outjax.signature import Port
 
 
 @dataclass(frozen=True)

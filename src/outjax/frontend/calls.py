@@ -21,7 +21,7 @@ _being_defined: contextvars.ContextVar[tuple] = contextvars.ContextVar("defining
 
 
 @rule("outjax_op")
-def _(b: Importer, *operands: Node, **_: Any) -> Node:
+def _import_outjax_op(b: Importer, *operands: Node, **_: Any) -> Node:
     params = b.eqn.params
     result = b.results[0] if params["single"] else b.results
     return b.make(params["op"], operands, dict(params["attrs"]), result)
@@ -32,7 +32,7 @@ def _(b: Importer, *operands: Node, **_: Any) -> Node:
     *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"),
     keys=True,
 )
-def _(b: Importer, *operands: Node, **params: Any) -> Node | list[Node]:
+def _import_call(b: Importer, *operands: Node, **params: Any) -> Node | list[Node]:
     jaxpr = compat.called_jaxpr(params)
     if name := marked_composite(params.get("name")):
         body = b.region_of(jaxpr)
@@ -41,24 +41,26 @@ def _(b: Importer, *operands: Node, **params: Any) -> Node | list[Node]:
 
 
 @rule("linear_call", keys=True)
-def _(b: Importer, *operands: Node, callee: Any, **_: Any) -> list[Node]:
+def _import_linear_call(b: Importer, *operands: Node, callee: Any, **_: Any) -> list[Node]:
     return b.call(callee, operands)
 
 
 @rule("remat_opt", keys=True)
-def _(b: Importer, *operands: Node, fwd_jaxpr: Any, **_: Any) -> list[Node]:
+def _import_remat_opt(b: Importer, *operands: Node, fwd_jaxpr: Any, **_: Any) -> list[Node]:
     return b.call(fwd_jaxpr, operands)
 
 
 @rule("custom_linear_solve")
-def _(b: Importer, *operands: Node, const_lengths: Any, jaxprs: Any) -> list[Node]:
+def _import_custom_linear_solve(
+    b: Importer, *operands: Node, const_lengths: Any, jaxprs: Any
+) -> list[Node]:
     start = const_lengths.matvec + const_lengths.vecmat
     consts = operands[start : start + const_lengths.solve]
     return b.call(jaxprs.solve, [*consts, *operands[sum(const_lengths) :]])
 
 
 @rule("shard_map", keys=True)
-def _(b: Importer, *operands: Node, mesh: Any, jaxpr: Any, **_: Any) -> list[Node]:
+def _import_shard_map(b: Importer, *operands: Node, mesh: Any, jaxpr: Any, **_: Any) -> list[Node]:
     if mesh.size > 1:
         raise Refusal(
             "shard_map runs a program on each of several devices, which one file cannot do.",
@@ -68,7 +70,7 @@ def _(b: Importer, *operands: Node, mesh: Any, jaxpr: Any, **_: Any) -> list[Nod
 
 
 @rule("composite", keys=True)
-def _(
+def _import_composite(
     b: Importer, *operands: Node, name: str, attributes: Any, version: int, **params: Any
 ) -> Node:
     values = tuple(
@@ -85,14 +87,14 @@ def _warn(b: Importer, cause: str) -> None:
 
 
 @rule("debug_print", "debug_callback", "inspect_sharding", keys=True)
-def _(b: Importer, *_: Node, **__: Any) -> list[Node]:
+def _import_debug_print(b: Importer, *_: Node, **__: Any) -> list[Node]:
     name = b.eqn.primitive.name.replace("debug_", "")
     _warn(b, f"jax.debug.{name} is dropped: an exported program cannot call Python.")
     return []
 
 
 @rule("pure_callback", "io_callback", keys=True)
-def _(b: Importer, *_: Node, **params: Any) -> list[Node]:
+def _import_callback(b: Importer, *_: Node, **params: Any) -> list[Node]:
     function = compat.callback_function(params)
     if getattr(function, "__module__", None) == "equinox._errors":
         _warn(b, "A file cannot raise: where equinox.error_if would, its values become NaN.")
@@ -118,13 +120,13 @@ def _call_traced(
 
 
 @rule("call_hi_primitive", keys=True)
-def _(b: Importer, *operands: Node, **params: Any) -> list[Node]:
+def _import_call_hi_primitive(b: Importer, *operands: Node, **params: Any) -> list[Node]:
     with explained(b.source):
         return _call_traced(b, functools.partial(compat.expand_hi_primitive, params), operands)
 
 
 @rule("any other primitive")
-def _(b: Importer, *operands: Node) -> list[Node]:
+def _import_any_other_primitive(b: Importer, *operands: Node) -> list[Node]:
     from outjax.frontend.foreign import find_definition
 
     primitive = b.eqn.primitive

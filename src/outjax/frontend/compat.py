@@ -1,4 +1,4 @@
-"""Private or version-dependent access to JAX."""
+"""Access to JAX that depends on its version."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType
@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 from jax.extend import core
+
+from outjax.frontend import private
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
@@ -35,24 +37,20 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
 
 def expand_hi_primitive(params: Mapping[str, Any], *arrays: Any) -> list[Any]:
     """What a `call_hi_primitive` stands for."""
-    primitive = params["_prim"]
+    primitive = private.hi_primitive(params)
     return jax.tree.leaves(primitive.expand(*jax.tree.unflatten(primitive.in_tree, arrays)))
 
 
 def without_refs(jaxpr: Any) -> Any:
     """The jaxpr with its own mutable references turned into values."""
-    from jax._src.interpreters import partial_eval
-    from jax._src.state import discharge
-
     if not any(eqn.primitive.name in ("new_ref", "empty_ref") for eqn in jaxpr.eqns):
         return jaxpr
     if getattr(jaxpr, "is_high", False):
-        jaxpr = partial_eval.lower_jaxpr2(jaxpr)
-    discharge_state: Any = discharge.discharge_state  # older releases take and give open jaxprs
+        jaxpr = private.lower_jaxpr(jaxpr)
     try:
-        return discharge_state(jaxpr)
-    except TypeError:
-        return core.ClosedJaxpr(*discharge_state(*open_jaxpr(jaxpr)))
+        return private.discharge_state(jaxpr)
+    except TypeError:  # older releases take and give open jaxprs
+        return core.ClosedJaxpr(*private.discharge_state(*open_jaxpr(jaxpr)))
 
 
 def frames(eqn: Any) -> Iterator[tuple[CodeType, int]]:
@@ -64,10 +62,6 @@ def frames(eqn: Any) -> Iterator[tuple[CodeType, int]]:
 def callback_function(params: Mapping[str, Any]) -> Any:
     callback = params.get("callback")
     return getattr(callback, "callback_func", callback)
-
-
-def key_implementation(dtype: Any) -> str:
-    return dtype._impl.name
 
 
 def threefry_partitionable() -> bool:

@@ -26,7 +26,9 @@ def _choose(
 
 
 @rule("cond", keys=True)
-def _(b: Importer, index: Node, *operands: Node, branches: Sequence, **params: Any) -> list[Node]:
+def _import_cond(
+    b: Importer, index: Node, *operands: Node, branches: Sequence, **params: Any
+) -> list[Node]:
     if platforms := params.get("branches_platforms"):
         return b.call(branches[_cpu_branch(platforms)], operands)
     return _choose(b, index, *operands, branches=branches, first=0)
@@ -37,12 +39,12 @@ def _cpu_branch(platforms: Sequence[Sequence[str] | None]) -> int:
 
 
 @rule("platform_index")
-def _(b: Importer, *, platforms: Sequence) -> Node:
+def _import_platform_index(b: Importer, *, platforms: Sequence) -> Node:
     return b.constant(_cpu_branch(platforms), b.results[0].dtype)
 
 
 @rule("while", keys=True)
-def _(
+def _import_while(
     b: Importer,
     *operands: Node,
     cond_jaxpr: Any,
@@ -82,7 +84,7 @@ def _(
 
 
 @rule("scan", keys=True)
-def _(
+def _import_scan(
     b: Importer, *operands: Node, jaxpr: Any, length: Dim, reverse: bool, **params: Any
 ) -> list[Node]:
     fixed, carries = compat.scan_counts(params)

@@ -1,12 +1,15 @@
 """Definitions for primitives that outjax does not know: the user's, or their own JAX code."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from jax import Array
 from jax.extend.core import Primitive
 
 from outjax.errors import UsageError
-from outjax.frontend import importer, private_lowerings
+from outjax.frontend import importer, private
 from outjax.ops.declare import PRIMITIVE_OPS
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -46,6 +49,41 @@ def find_definition(primitive: Primitive) -> Callable[..., Any] | None:
     return (
         _registered.get(primitive)
         or _registered.get(primitive.name)
-        or private_lowerings.lowered_function(primitive)
-        or private_lowerings.implementation(primitive)
+        or _lowered_function(primitive)
+        or _implementation(primitive)
     )
+
+
+def _lowered_function(primitive: Primitive) -> Callable[..., Any] | None:
+    """The function that `jax.jit` traces in the primitive's place, if there is one."""
+    for table in (private.lowerings_by_platform["cpu"], private.lowerings):
+        entry = table.get(primitive)
+        rule = getattr(entry, "rule", entry)
+        if inspect.isfunction(rule) and rule.__qualname__.startswith("lower_fun."):
+            return inspect.getclosurevars(rule).nonlocals["fun"]
+    return _BEHIND_DEVICES.get(primitive.name)
+
+
+def _pallas_call(*arrays: Array, interpret: Any, **params: Any) -> list[Array]:
+    if interpret is not True:
+        raise NotImplementedError("A Pallas kernel is JAX code only with interpret=True.")
+    return private.interpret_pallas(*arrays, **params)
+
+
+# Lowerings that deal with devices first, and then trace one of these.
+_BEHIND_DEVICES: dict[str, Callable[..., Any]] = {
+    "pallas_call": _pallas_call,
+    "ragged_dot_general": lambda *arrays, **params: private.ragged_dot(*arrays, **params),
+    "random_gamma": lambda key, a, *, log_space, **_: private.gamma(
+        key, a, log_space=log_space, use_vmap=True
+    ),
+    "random_gamma_grad": lambda a, sample, **_: private.gamma_gradient(a, sample, use_map=False),
+    "random_poisson": lambda key, rate, *, dtype, **_: private.poisson(key, rate, dtype=dtype),
+}
+
+
+def _implementation(primitive: Primitive) -> Callable[..., Any] | None:
+    """What the primitive runs outside `jax.jit`, unless that only compiles the primitive."""
+    impl = vars(primitive).get("impl")
+    target = impl.func if isinstance(impl, functools.partial) else impl
+    return None if getattr(target, "__name__", None) == "apply_primitive" else impl

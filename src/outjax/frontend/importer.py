@@ -11,7 +11,7 @@ import numpy as np
 
 from outjax import ops
 from outjax.errors import Problem, Refusal, Source, UnsupportedOpError
-from outjax.frontend import compat
+from outjax.frontend import compat, private
 from outjax.frontend.mistakes import undecided_size
 from outjax.frontend.sources import source_of
 from outjax.ir import Builder, Graph, Node, Op, Trait, Type
@@ -62,7 +62,7 @@ def type_of(aval: Any) -> Type:
 
 
 def require_threefry(aval: Any) -> None:
-    if (name := compat.key_implementation(aval.dtype)) != "threefry2x32":
+    if (name := private.key_implementation(aval.dtype).name) != "threefry2x32":
         raise Refusal(
             f"Random keys of type {name} give bits that only XLA can reproduce.",
             'Make the key with jax.random.key(seed, impl="threefry2x32").',

@@ -25,12 +25,12 @@ def _clamped(starts: Sequence[Array], shape: Shape, sizes: Shape) -> list[Array]
 
 
 @jax_rule("dynamic_slice")
-def _(x: Array, *starts: Array, slice_sizes: Shape) -> Array:
+def _import_dynamic_slice(x: Array, *starts: Array, slice_sizes: Shape) -> Array:
     return ops.dynamic_slice(x, *_clamped(starts, x.shape, slice_sizes), sizes=slice_sizes)
 
 
 @jax_rule("dynamic_update_slice")
-def _(x: Array, update: Array, *starts: Array) -> Array:
+def _import_dynamic_update_slice(x: Array, update: Array, *starts: Array) -> Array:
     return ops.dynamic_update_slice(x, update, *_clamped(starts, x.shape, update.shape))
 
 
@@ -108,7 +108,9 @@ def _gather(
 
 
 @rule("gather")
-def _(b: Importer, x: Node, indices: Node, *, mode: Any, fill_value: Any, **params: Any) -> Any:
+def _import_gather(
+    b: Importer, x: Node, indices: Node, *, mode: Any, fill_value: Any, **params: Any
+) -> Any:
     clip = mode != Mode.FILL_OR_DROP
     fill = b.constant(0 if clip or fill_value is None else fill_value, x.dtype)
     if 0 in (x.size, b.results[0].size):
@@ -183,7 +185,9 @@ def _scatter(
 
 
 @rule("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
-def _(b: Importer, x: Node, indices: Node, updates: Node, **params: Any) -> Node | list[Node]:
+def _import_scatter(
+    b: Importer, x: Node, indices: Node, updates: Node, **params: Any
+) -> Node | list[Node]:
     if 0 in (x.size, updates.size):
         return x
     combine: Any = b.eqn.primitive.name.partition("-")[2] or "set"

@@ -15,7 +15,7 @@ def _word(b: Importer, keys: Node, index: int) -> Node:
 
 
 @rule("each word of a key")
-def _(b: Importer, *operands: Node, **_: Any) -> list[Node]:
+def _import_each_word_of_a_key(b: Importer, *operands: Node, **_: Any) -> list[Node]:
     eqn, results = b.eqn, b.results
     gives_keys = is_key(eqn.outvars[0].aval)
     if gives_keys:

@@ -14,7 +14,7 @@ def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:300]
 
 
-def spread_specs(shapes: Any, args: tuple) -> list[str | None]:
+def specs_by_leaf(shapes: Any, args: tuple) -> list[str | None]:
     """One spec for each leaf of the arguments."""
     if isinstance(shapes, str | dict) and len(args) == 1:
         shapes = (shapes,)

@@ -19,28 +19,28 @@ from outjax.ops.shapes import Axes
     *("pvary", "with_memory_space_constraint", "random_wrap", "random_unwrap", "random_clone"),
     keys=True,
 )
-def _(b: Importer, *operands: Node, **_: Any) -> list[Node]:
+def _import_copy(b: Importer, *operands: Node, **_: Any) -> list[Node]:
     return list(operands[len(operands) - len(b.results) :])
 
 
 @rule("empty", "empty2", "zeros_like", "create_token", "after_all", "dce_sink", keys=True)
-def _(b: Importer, *_: Node, **__: Any) -> list[Node]:
+def _import_empty(b: Importer, *_: Node, **__: Any) -> list[Node]:
     return [b.filled(0, result) for result in b.results]
 
 
 @rule("reshape", "squeeze")
-def _(b: Importer, x: Node, *, dimensions: Axes | None, **_: Any) -> Node:
+def _import_reshape(b: Importer, x: Node, *, dimensions: Axes | None, **_: Any) -> Node:
     if dimensions is not None and b.eqn.primitive.name == "reshape":
         x = b(ops.transpose, x, order=dimensions)
     return b(ops.reshape, x, shape=b.results[0].shape)
 
 
 @rule("transpose")
-def _(b: Importer, x: Node, *, permutation: Axes) -> Node:
+def _import_transpose(b: Importer, x: Node, *, permutation: Axes) -> Node:
     return b(ops.transpose, x, order=permutation)
 
 
-def _spread(b: Importer, x: Node, axes: Axes) -> Node:
+def _broadcast_in_dim(b: Importer, x: Node, axes: Axes) -> Node:
     shape = b.results[0].shape
     if x.rank:
         lengths = dict(zip(axes, x.shape))
@@ -50,25 +50,27 @@ def _spread(b: Importer, x: Node, axes: Axes) -> Node:
 
 
 @rule("broadcast_in_dim")
-def _(b: Importer, x: Node, *, broadcast_dimensions: Axes, **_: Any) -> Node:
-    return _spread(b, x, broadcast_dimensions)
+def _import_broadcast_in_dim(b: Importer, x: Node, *, broadcast_dimensions: Axes, **_: Any) -> Node:
+    return _broadcast_in_dim(b, x, broadcast_dimensions)
 
 
 @rule("iota")
-def _(b: Importer, *, dimension: int, **_: Any) -> Node:
+def _import_iota(b: Importer, *, dimension: int, **_: Any) -> Node:
     [result] = b.results
     counting = b(ops.iota, length=result.shape[dimension], dtype=I32)
-    return _spread(b, b(ops.convert, counting, dtype=result.dtype), (dimension,))
+    return _broadcast_in_dim(b, b(ops.convert, counting, dtype=result.dtype), (dimension,))
 
 
 @rule("slice")
-def _(b: Importer, x: Node, *, start_indices: Shape, strides: Axes | None, **_: Any) -> Node:
+def _import_slice(
+    b: Importer, x: Node, *, start_indices: Shape, strides: Axes | None, **_: Any
+) -> Node:
     sizes, strides = b.results[0].shape, strides or (1,) * x.rank
     return b(ops.strided_slice, x, starts=start_indices, sizes=sizes, strides=strides)
 
 
 @rule("split", "unstack")
-def _(b: Importer, x: Node, *, axis: int, sizes: Shape | None = None) -> list[Node]:
+def _import_split(b: Importer, x: Node, *, axis: int, sizes: Shape | None = None) -> list[Node]:
     pieces = []
     start: Dim = 0
     for size in (1,) * len(b.results) if sizes is None else sizes:
@@ -80,18 +82,18 @@ def _(b: Importer, x: Node, *, axis: int, sizes: Shape | None = None) -> list[No
 
 
 @rule("concatenate")
-def _(b: Importer, *pieces: Node, dimension: int) -> Node:
+def _import_concatenate(b: Importer, *pieces: Node, dimension: int) -> Node:
     return b(ops.concat, *pieces, axis=dimension)
 
 
 @rule("stack")
-def _(b: Importer, *pieces: Node, axis: int) -> Node:
+def _import_stack(b: Importer, *pieces: Node, axis: int) -> Node:
     shape = (*pieces[0].shape[:axis], 1, *pieces[0].shape[axis:])
     return b(ops.concat, *(b(ops.reshape, piece, shape=shape) for piece in pieces), axis=axis)
 
 
 @rule("tile")
-def _(b: Importer, x: Node, *, reps: Shape) -> Node:
+def _import_tile(b: Importer, x: Node, *, reps: Shape) -> Node:
     for axis, count in enumerate(reps):
         before, (length, *after) = x.shape[:axis], x.shape[axis:]
         x = b(ops.reshape, x, shape=(*before, 1, length, *after))
@@ -101,7 +103,7 @@ def _(b: Importer, x: Node, *, reps: Shape) -> Node:
 
 
 @rule("rev")
-def _(b: Importer, x: Node, *, dimensions: Axes) -> Node:
+def _import_rev(b: Importer, x: Node, *, dimensions: Axes) -> Node:
     return b(ops.reverse, x, axes=tuple(sorted(dimensions)))
 
 
@@ -109,13 +111,15 @@ def _interleave(x: Array, value: Array, axis: int, gap: int) -> Array:
     length = x.shape[axis]
     columns = lax.collapse(x, axis + 1) if axis + 1 < x.ndim else x[..., None]
     columns = columns.reshape(lax.collapse(x, 0, axis + 1).shape[0], 1, columns.shape[-1])
-    spread = ops.pad(columns, value, padding=((0, 0), (0, gap), (0, 0)))
-    spread = spread.reshape(*x.shape[:axis], length * (gap + 1), *x.shape[axis + 1 :])
-    return lax.slice_in_dim(spread, 0, core.max_dim(0, length * (gap + 1) - gap), axis=axis)
+    dilated = ops.pad(columns, value, padding=((0, 0), (0, gap), (0, 0)))
+    dilated = dilated.reshape(*x.shape[:axis], length * (gap + 1), *x.shape[axis + 1 :])
+    return lax.slice_in_dim(dilated, 0, core.max_dim(0, length * (gap + 1) - gap), axis=axis)
 
 
 @jax_rule("pad")
-def _(x: Array, value: Array, *, padding_config: tuple[tuple[Dim, Dim, int], ...]) -> Array:
+def _import_pad(
+    x: Array, value: Array, *, padding_config: tuple[tuple[Dim, Dim, int], ...]
+) -> Array:
     for axis, (_, _, gap) in enumerate(padding_config):
         x = _interleave(x, value, axis, gap) if gap else x
     edges = [(low, high) for low, high, _ in padding_config]

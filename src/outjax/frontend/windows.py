@@ -29,7 +29,7 @@ def _convolution(
     layouts: tuple[Axes, Axes, Axes],
     strides: Axes,
     padding: Padding,
-    spread: Axes,
+    input_dilation: Axes,
     dilation: Axes,
     groups: int,
     batch_groups: int,
@@ -42,11 +42,11 @@ def _convolution(
         x = jnp.moveaxis(x.reshape(batch_groups, -1, *x.shape[1:]), 0, channel_axis)
         x, groups = lax.collapse(x, channel_axis, channel_axis + 2), batch_groups
     attrs = {"dilation": dilation, "groups": groups, "channels_last": last}
-    if any(step > 1 for step in spread):
+    if any(step > 1 for step in input_dilation):
         reach = [(size - 1) * step for size, step in zip(space_of(kernel.shape, last), dilation)]
         crop = tuple((r - low, r - high) for r, (low, high) in zip(reach, padding))
         kernel = lax.rev(kernel, space_of(range(x.ndim), last))
-        y = ops.conv_transpose(x, kernel, zero, strides=spread, crop=crop, **attrs)
+        y = ops.conv_transpose(x, kernel, zero, strides=input_dilation, crop=crop, **attrs)
         y = lax.slice(y, (0,) * y.ndim, y.shape, image_shape(1, 1, strides, last))
     else:
         if not _never_negative(padding):
@@ -58,7 +58,7 @@ def _convolution(
 
 
 @rule("conv_general_dilated")
-def _(b: Importer, x: Node, kernel: Node, **params: Any) -> Node:
+def _import_conv_general_dilated(b: Importer, x: Node, kernel: Node, **params: Any) -> Node:
     [result] = b.results
     if 0 in (result.size, x.size, kernel.size):
         return b.filled(0, result)
@@ -68,7 +68,7 @@ def _(b: Importer, x: Node, kernel: Node, **params: Any) -> Node:
     window = {
         "strides": params["window_strides"],
         "padding": params["padding"],
-        "spread": params["lhs_dilation"],
+        "input_dilation": params["lhs_dilation"],
         "dilation": params["rhs_dilation"],
     }
     if x.rank == 2:
@@ -115,11 +115,11 @@ def _windowed(
     window: Shape,
     strides: Axes,
     padding: Padding,
-    spread: Axes,
+    input_dilation: Axes,
     dilation: Axes,
 ) -> Array:
-    if not is_float(x.dtype) or not _never_negative(padding) or any(s > 1 for s in spread):
-        edges = [(low, high, step - 1) for (low, high), step in zip(padding, spread)]
+    if not is_float(x.dtype) or not _never_negative(padding) or any(s > 1 for s in input_dilation):
+        edges = [(low, high, step - 1) for (low, high), step in zip(padding, input_dilation)]
         x = lax.pad(x, jnp.asarray(_neutral(combine, x.dtype), x.dtype), edges)
         padding = ((0, 0),) * x.ndim
     moving = [n for n in range(x.ndim) if (window[n], strides[n], padding[n]) != (1, 1, (0, 0))]
@@ -134,7 +134,7 @@ def _windowed(
 
 
 @rule("reduce_window_sum", "reduce_window_max", "reduce_window_min")
-def _(b: Importer, x: Node, **params: Any) -> Node | list[Node]:
+def _import_reduce_window(b: Importer, x: Node, **params: Any) -> Node | list[Node]:
     combine = b.eqn.primitive.name.removeprefix("reduce_window_")
     if 0 in (x.size, b.results[0].size):
         return b.filled(_neutral(combine, x.dtype), b.results[0])
@@ -146,6 +146,6 @@ def _(b: Importer, x: Node, **params: Any) -> Node | list[Node]:
         window=params["window_dimensions"],
         strides=params["window_strides"],
         padding=params["padding"],
-        spread=params["base_dilation"],
+        input_dilation=params["base_dilation"],
         dilation=params["window_dilation"],
     )

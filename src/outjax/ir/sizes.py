@@ -22,7 +22,7 @@ Arithmetic: TypeAlias = Callable[[str, Any, Any], Any]
 
 _TYPICAL_FREE_SIZE = 16
 _VARIABLE = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")
-_COMPARISONS = {">=": operator.ge, "<=": operator.le, "==": operator.eq}
+COMPARISONS = {">=": operator.ge, "<=": operator.le, "==": operator.eq}
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul"}
 
 
@@ -88,18 +88,57 @@ def compute(
     return size if isinstance(size, int) else visit(_parse(str(size)))
 
 
-def split_constraint(constraint: str) -> list[str]:
-    """The left side, the comparison and the right side."""
-    return [part.strip() for part in re.split("(>=|<=|==)", constraint)]
+class Axis(NamedTuple):
+    """The real length of an input's axis."""
+
+    array: int
+    axis: int
+
+
+class Requirement(NamedTuple):
+    """`left relation right`. A side is an `Axis`, a size, or the printed form of one."""
+
+    text: str
+    left: Any
+    relation: str
+    right: Any
+    is_implied: bool = False  # by a size's being free, not by anything that the user wrote
+
+
+def _constraint(text: str) -> Requirement:
+    left, relation, right = (part.strip() for part in re.split("(>=|<=|==)", text))
+    return Requirement(text, left, relation, right)
+
+
+def _is_about(rule: Requirement, variables: Iterable[str]) -> bool:
+    return set(_VARIABLE.findall(f"{rule.left} {rule.right}")) <= set(variables)
 
 
 def holds(constraint: str, variables: Mapping[str, int]) -> bool:
     """True too of a constraint on other variables, such as another function's."""
-    left, comparison, right = split_constraint(constraint)
-    try:
-        return _COMPARISONS[comparison](compute(left, variables), compute(right, variables))
-    except KeyError:
-        return True
+    rule = _constraint(constraint)
+    return not _is_about(rule, variables) or COMPARISONS[rule.relation](
+        compute(rule.left, variables), compute(rule.right, variables)
+    )
+
+
+def requirements(
+    shapes: Sequence[Shape], constraints: Iterable[str], names: Sequence[str]
+) -> list[Requirement]:
+    """What inputs of these shapes and names must meet when a file runs."""
+    solutions = solve(shapes)
+    variables = [solution.variable for solution in solutions]
+    defining = {(s.array, s.axis) for s in solutions if s.factor == 1}
+    return [
+        *(Requirement(f"{name} >= 1", name, ">=", 1, True) for name in variables),
+        *(
+            Requirement(f"that axis {axis} of {names[n]} is {size}", Axis(n, axis), "==", size)
+            for n, shape in enumerate(shapes)
+            for axis, size in enumerate(shape)
+            if is_symbolic(size) and (n, axis) not in defining
+        ),
+        *(rule for rule in map(_constraint, constraints) if _is_about(rule, variables)),
+    ]
 
 
 def variables_in(value: Any) -> set[str]:

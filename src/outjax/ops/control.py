@@ -56,7 +56,9 @@ def scan(*operands: Array, body: Graph, length: Dim, carries: int, sequences: in
 
 
 @scan.define
-def _(*operands: Array, body: Graph, length: Dim, carries: int, sequences: int) -> list[Array]:
+def _define_scan(
+    *operands: Array, body: Graph, length: Dim, carries: int, sequences: int
+) -> list[Array]:
     def step(
         loop: tuple[Array, list[Array], list[Array]],
     ) -> tuple[Array, list[Array], list[Array]]:
@@ -85,7 +87,7 @@ def composite(
 
 
 @composite.define
-def _(*operands: Array, body: Graph, **_: Any) -> list[Array]:
+def _define_composite(*operands: Array, body: Graph, **_: Any) -> list[Array]:
     return evaluate(body, operands, staged=True)
 
 

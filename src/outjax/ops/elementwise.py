@@ -180,25 +180,25 @@ def round_to(x: Array, *, dtype: np.dtype) -> Array:
 
 
 @rsqrt.define
-def _(x: Array) -> Array:
+def _define_rsqrt(x: Array) -> Array:
     return 1 / jnp.sqrt(x)
 
 
 @sigmoid.define
-def _(x: Array) -> Array:
+def _define_sigmoid(x: Array) -> Array:
     return 1 / (1 + jnp.exp(-x))
 
 
 @ne.define
-def _(x: Array, y: Array) -> Array:
+def _define_ne(x: Array, y: Array) -> Array:
     return ~(x == y)
 
 
 @neg.define
-def _(x: Array) -> Array:
+def _define_neg(x: Array) -> Array:
     return x * -1 if is_float(x.dtype) else 0 - x
 
 
 @is_finite.define
-def _(x: Array) -> Array:
+def _define_is_finite(x: Array) -> Array:
     return jnp.abs(x) < jnp.inf

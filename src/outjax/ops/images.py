@@ -97,7 +97,7 @@ def conv(
 
 
 @conv.define
-def _(
+def _define_conv(
     x: Array,
     kernel: Array,
     bias: Array,
@@ -161,8 +161,10 @@ def conv_transpose(
     reach = [
         (size - 1) * step for size, step in zip(space_of(kernel.shape, channels_last), dilation)
     ]
-    spread = [(r - low, r - high, s - 1) for r, (low, high), s in zip(reach, crop, strides)]
-    x = lax.pad(x, jnp.zeros((), x.dtype), image_shape((0, 0, 0), (0, 0, 0), spread, channels_last))
+    dilated = [(r - low, r - high, s - 1) for r, (low, high), s in zip(reach, crop, strides)]
+    x = lax.pad(
+        x, jnp.zeros((), x.dtype), image_shape((0, 0, 0), (0, 0, 0), dilated, channels_last)
+    )
     return conv(
         x,
         lax.rev(kernel, space_of(range(x.ndim), channels_last)),

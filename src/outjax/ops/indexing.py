@@ -37,7 +37,7 @@ def gather_nd(x: Array, indices: Array) -> Array:
 
 
 @gather_nd.define
-def _(x: Array, indices: Array) -> Array:
+def _define_gather_nd(x: Array, indices: Array) -> Array:
     depth = indices.shape[-1]
     row = indices[..., 0]
     for axis in range(1, depth):

@@ -38,7 +38,7 @@ def matmul(x: Array, y: Array) -> Array:
 
 
 @matmul.define
-def _(x: Array, y: Array) -> Array:
+def _define_matmul(x: Array, y: Array) -> Array:
     return jnp.sum(x[..., None] * y[..., None, :, :], axis=-2, dtype=x.dtype)
 
 

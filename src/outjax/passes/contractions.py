@@ -27,7 +27,7 @@ class Term(NamedTuple):
     def order(self, labels: str) -> list[int]:
         return [self.labels.index(label) for label in labels]
 
-    def arranged(self, b: Builder, *groups: str) -> Node:
+    def permuted(self, b: Builder, *groups: str) -> Node:
         """With one axis for each group of labels. Labels that it lacks count as length 1."""
         present = "".join(label for label in "".join(groups) if label in self.labels)
         lengths = self.lengths
@@ -59,7 +59,7 @@ def lower_einsum(b: Builder, node: Node) -> Node:
     x = _shrink(b, x, y.labels + result)
     y = _shrink(b, y, x.labels + result)
     x, y = _sum_unmatched(b, x, y, result), _sum_unmatched(b, y, x, result)
-    product = _multiply(b, x, y, only(result, x.labels + y.labels)).arranged(b, *result)
+    product = _multiply(b, x, y, only(result, x.labels + y.labels)).permuted(b, *result)
     return reshaped(
         b, b(ops.broadcast, product, shape=tuple(lengths[n] for n in result)), node.shape
     )
@@ -145,17 +145,19 @@ def _multiply(b: Builder, x: Term, y: Term, result: str) -> Term:
     batch, rows, summed, columns = _roles(x, y, result)
     lengths, labels = x.lengths | y.lengths, batch + rows + columns
     if all(lengths[label] == 1 for label in summed):
-        operands = [reshaped(b, t.arranged(b, *labels, summed), _spread(t, labels)) for t in (x, y)]
+        operands = [
+            reshaped(b, t.permuted(b, *labels, summed), _broadcast_shape(t, labels)) for t in (x, y)
+        ]
         product = b(ops.mul, *operands)
     elif batch:
-        left, right = x.arranged(b, *batch, rows, summed), y.arranged(b, *batch, summed, columns)
+        left, right = x.permuted(b, *batch, rows, summed), y.permuted(b, *batch, summed, columns)
         product = b(ops.matmul, left, right)
     else:
-        left, right = x.arranged(b, *(rows or [""]), summed), y.arranged(b, summed, columns)
+        left, right = x.permuted(b, *(rows or [""]), summed), y.permuted(b, summed, columns)
         is_layer = is_constant(right) and is_float(right.dtype)
         product = b(ops.linear, left, right, 0) if is_layer else b(ops.matmul, left, right)
     return Term(reshaped(b, product, [lengths[label] for label in labels]), labels)
 
 
-def _spread(term: Term, labels: str) -> list[Dim]:
+def _broadcast_shape(term: Term, labels: str) -> list[Dim]:
     return [term.lengths.get(label, 1) for label in labels]

@@ -1,33 +1,67 @@
-"""The order of the passes."""
+"""The stages between a traced program and a target's writer. Every output goes through them.
 
-from collections.abc import Sequence
+    import -> simplify -> recognise                            `optimise`, alike for all targets
+           -> tune -> precision -> guard -> legalise           `prepare`, as a `Backend` asks
+           -> a target's writer, or the code generator
+
+With `OUTJAX_DUMP=folder`, the graph is verified and written there after each.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from outjax.ir import Graph, rewrite
 from outjax.ir.builder import collector_paused
-from outjax.passes.guards import add_guards
-from outjax.passes.layout import layout_rules
-from outjax.passes.legalise import legalise
+from outjax.ir.dump import dumped
+from outjax.passes.legalise.driver import legalise
+from outjax.passes.legalise.guards import add_guards
+from outjax.passes.legalise.layout import layout_rules
+from outjax.passes.legalise.support import Support
 from outjax.passes.recognise import recognise
 from outjax.passes.simplify import CANONICAL
 from outjax.passes.simplify.control import drop_unread_results
-from outjax.passes.support import Support
-from outjax.passes.tune import AFTER_EXPANSION, tune
+from outjax.passes.tune import AFTER_EXPANSION, Tuning, tune
+
+Stage = Callable[[Graph], Graph]
 
 
-@collector_paused()
-def optimise(graph: Graph) -> Graph:
-    """Simplify, and find the high-level ops. The result suits every target."""
-    return recognise(drop_unread_results(rewrite(graph, CANONICAL), CANONICAL))
+@dataclass(frozen=True)
+class Backend:
+    """What a target asks of the pipeline."""
+
+    support: Support
+    tunings: Tuning
+    channels_last: bool
+    precision: Stage | None = None  # changes what floats are stored and computed in
 
 
-@collector_paused()
-def prepare(
-    graph: Graph, support: Support, *, channels_last: bool, beside: Sequence[Graph] = ()
-) -> Graph:
-    """Tune an optimised graph for a target, and leave only nodes that it supports.
+def _run(graph: Graph, **stages: Stage | None) -> Graph:
+    with collector_paused():
+        for name, stage in stages.items():
+            graph = dumped(name, stage(graph)) if stage else graph
+    return graph
+
+
+def simplify(graph: Graph) -> Graph:
+    return drop_unread_results(rewrite(graph, CANONICAL), CANONICAL)
+
+
+def optimise(imported: Graph) -> Graph:
+    """Bring a graph to canonical form, and find its high-level ops."""
+    return _run(dumped("import", imported), simplify=simplify, recognise=recognise)
+
+
+def prepare(optimised: Graph, backend: Backend, beside: Sequence[Graph] = ()) -> Graph:
+    """Leave only nodes that the target supports, in the forms that it runs best.
 
     `beside` holds the graphs of the same file, with which this one may share weights.
     """
-    tuned = tune(graph, [other for other in beside if other is not graph])
-    guarded = add_guards(tuned, support.guards)
-    return legalise(guarded, support, layout_rules(channels_last) + AFTER_EXPANSION)
+    others = [other for other in beside if other is not optimised]
+    while_expanding = layout_rules(backend.channels_last) + AFTER_EXPANSION
+    return _run(
+        optimised,
+        tune=lambda graph: tune(graph, backend.tunings, others),
+        precision=backend.precision,
+        guard=lambda graph: add_guards(graph, backend.support.guards),
+        legalise=lambda graph: legalise(graph, backend.support, while_expanding),
+    )

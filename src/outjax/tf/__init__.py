@@ -4,19 +4,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from outjax.tf.calling import call_tf
+    from outjax.targets.savedmodel.loader.calling import call_tf
     from outjax.tf.conversion import convert
 
 __all__ = ["call_tf", "convert"]
 
 # Imported on first use: the process that runs a SavedModel starts without JAX.
-_HOMES = {"call_tf": "calling", "convert": "conversion"}
+_HOMES = {"call_tf": "targets.savedmodel.loader.calling", "convert": "tf.conversion"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'outjax.tf' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"outjax.tf.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"outjax.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

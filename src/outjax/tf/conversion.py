@@ -14,16 +14,16 @@ from outjax.errors import Problem, UsageError
 from outjax.frontend import compat
 from outjax.frontend.importer import is_key
 from outjax.frontend.mistakes import explained
-from outjax.frontend.shapes import spread_specs
+from outjax.frontend.shapes import specs_by_leaf
 from outjax.frontend.sources import source_of
-from outjax.interpreting.values import canonical
 from outjax.ir import Type
 from outjax.ir.types import is_complex
-from outjax.tf import nests
-from outjax.tf.compat import Tensor, tf
-from outjax.tf.emit.writer import static_shape
-from outjax.tf.lowering import Lowered, check_sizes
-from outjax.tf.variables import read_variables
+from outjax.loading.values import canonical
+from outjax.targets.savedmodel import nests
+from outjax.targets.savedmodel.compat import Tensor, tf
+from outjax.targets.savedmodel.lowering import Lowered, check_sizes
+from outjax.targets.savedmodel.variables import read_variables
+from outjax.targets.savedmodel.writer import static_shape
 
 
 def convert(
@@ -111,7 +111,7 @@ def _types(nest: tuple, shapes: Any, constraints: Sequence[str]) -> list[Type]:
         scope = jax.export.SymbolicScope(constraints)
         resolved = [
             jax.export.symbolic_shape(spec, scope=scope, like=tuple(x.shape))
-            for spec, x in zip(spread_specs(shapes, nest), tensors)
+            for spec, x in zip(specs_by_leaf(shapes, nest), tensors)
         ]
     except (IndexError, TypeError, ValueError) as error:
         given = ", ".join(str(x.shape) for x in tensors[:12])

@@ -21,40 +21,40 @@ def signed_in_order(x: Array) -> Array:
 
 
 @ops.lt.define
-def _(x: Array, y: Array) -> Array:
+def _define_lt(x: Array, y: Array) -> Array:
     if x.dtype.kind not in "bu":
         raise Refusal(f"The runtime cannot compare {x.dtype} values.")
     return signed_in_order(x) < signed_in_order(y)
 
 
 @ops.le.define
-def _(x: Array, y: Array) -> Array:
+def _define_le(x: Array, y: Array) -> Array:
     return (x < y) | (x == y)
 
 
 @ops.maximum.define
-def _(x: Array, y: Array) -> Array:
+def _define_maximum(x: Array, y: Array) -> Array:
     return jnp.where((y < x) | (x != x), x, y)
 
 
 @ops.minimum.define
-def _(x: Array, y: Array) -> Array:
+def _define_minimum(x: Array, y: Array) -> Array:
     return jnp.where((x < y) | (x != x), x, y)
 
 
 @ops.absolute.define
-def _(x: Array) -> Array:
+def _define_absolute(x: Array) -> Array:
     return jnp.where(x <= 0, 0 - x, x)
 
 
 @ops.sign.define
-def _(x: Array) -> Array:
+def _define_sign(x: Array) -> Array:
     above = jnp.where(x > 0, 1, x)
     return above if x.dtype.kind == "u" else jnp.where(x < 0, -1, above)
 
 
 @ops.div.define
-def _(x: Array, y: Array) -> Array:
+def _define_div(x: Array, y: Array) -> Array:
     if is_float(x.dtype):
         raise Refusal(f"The runtime cannot divide {x.dtype} values.")
     if x.dtype.itemsize < 4:
@@ -91,7 +91,7 @@ def _long_division(x: Array, y: Array) -> Array:
 
 
 @ops.rem.define
-def _(x: Array, y: Array) -> Array:
+def _define_rem(x: Array, y: Array) -> Array:
     return _float_remainder(x, y) if is_float(x.dtype) else x - ops.div(x, y) * y
 
 

@@ -33,29 +33,29 @@ def _power_of_two(exponent: Array) -> Array:
 
 
 @ops.shift_left.define
-def _(x: Array, amount: Array) -> Array:
+def _define_shift_left(x: Array, amount: Array) -> Array:
     return x * _power_of_two(amount)
 
 
 @ops.shift_right_logical.define
-def _(x: Array, amount: Array) -> Array:
+def _define_shift_right_logical(x: Array, amount: Array) -> Array:
     return ops.div(_unsigned(x), _power_of_two(_unsigned(amount))).astype(x.dtype)
 
 
 @ops.shift_right_arithmetic.define
-def _(x: Array, amount: Array) -> Array:
+def _define_shift_right_arithmetic(x: Array, amount: Array) -> Array:
     negative = x.astype(integer_type("i", x.dtype)) < 0
     shifted = ops.shift_right_logical(jnp.where(negative, ~x, x), amount)
     return jnp.where(negative, ~shifted, shifted)
 
 
 @ops.bit_not.define
-def _(x: Array) -> Array:
+def _define_bit_not(x: Array) -> Array:
     return x.astype(I32) == 0 if x.dtype == BOOL else np.array(-1).astype(x.dtype) - x
 
 
 @ops.bit_and.define
-def _(x: Array, y: Array) -> Array:
+def _define_bit_and(x: Array, y: Array) -> Array:
     if x.dtype == BOOL:
         return x.astype(I32) + y.astype(I32) == 2
     # x + y = (x ^ y) + 2 (x & y), taken on the halves so that the top bit is not lost.
@@ -64,12 +64,12 @@ def _(x: Array, y: Array) -> Array:
 
 
 @ops.bit_or.define
-def _(x: Array, y: Array) -> Array:
+def _define_bit_or(x: Array, y: Array) -> Array:
     return ~(~x & ~y) if x.dtype == BOOL else x + y - (x & y)
 
 
 @ops.bit_xor.define
-def _(x: Array, y: Array) -> Array:
+def _define_bit_xor(x: Array, y: Array) -> Array:
     if x.dtype == BOOL:
         return (x | y) & ~(x & y)
     if _width(x) < 64:

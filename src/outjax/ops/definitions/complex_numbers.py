@@ -38,14 +38,14 @@ def _over_i(z: Array) -> Array:
 
 
 @_rule(ops.convert)
-def _(x: Array, *, dtype: np.dtype) -> Array:
+def _complex_convert(x: Array, *, dtype: np.dtype) -> Array:
     if not is_complex(dtype):
         return x.real.astype(dtype)
     return _complex(*(part.astype(np.finfo(dtype).dtype) for part in (x.real, x.imag)))
 
 
 @_rule(shapes.iota)
-def _(*, length: Dim, dtype: np.dtype) -> Array:
+def _complex_iota(*, length: Dim, dtype: np.dtype) -> Array:
     return lax.iota(np.finfo(dtype).dtype, length).astype(dtype)
 
 
@@ -67,7 +67,7 @@ for _op in (ops.mul, products.einsum, products.matmul, images.conv, images.conv_
 
 
 @_rule(ops.div)
-def _(z: Array, w: Array) -> Array:
+def _complex_div(z: Array, w: Array) -> Array:
     """Smith's method, which never squares the divisor."""
     flat = jnp.abs(w.real) >= jnp.abs(w.imag)
     # Dividing both by i puts the divisor's larger part first.
@@ -78,7 +78,7 @@ def _(z: Array, w: Array) -> Array:
 
 
 @_rule(ops.eq)
-def _(z: Array, w: Array) -> Array:
+def _complex_eq(z: Array, w: Array) -> Array:
     return (z.real == w.real) & (z.imag == w.imag)
 
 
@@ -88,17 +88,17 @@ def _precedes(z: Array, w: Array) -> Array:
 
 
 @_rule(ops.maximum)
-def _(z: Array, w: Array) -> Array:
+def _complex_maximum(z: Array, w: Array) -> Array:
     return jnp.where(_precedes(w, z), z, w)
 
 
 @_rule(ops.minimum)
-def _(z: Array, w: Array) -> Array:
+def _complex_minimum(z: Array, w: Array) -> Array:
     return jnp.where(_precedes(z, w), z, w)
 
 
 @_rule(ops.absolute)
-def _(z: Array) -> Array:
+def _complex_absolute(z: Array) -> Array:
     x, y = jnp.abs(z.real), jnp.abs(z.imag)
     larger = jnp.maximum(x, y)
     ratio = jnp.minimum(x, y) / larger
@@ -106,13 +106,13 @@ def _(z: Array) -> Array:
 
 
 @_rule(ops.sign)
-def _(z: Array) -> Array:
+def _complex_sign(z: Array) -> Array:
     size = jnp.where(z == 0, 1, jnp.abs(z))
     return lax.complex(z.real / size, z.imag / size)
 
 
 @_rule(ops.sqrt)
-def _(z: Array) -> Array:
+def _complex_sqrt(z: Array) -> Array:
     larger = jnp.sqrt(0.5 * jnp.abs(z.real) + 0.5 * jnp.abs(z))
     smaller = jnp.where(z.imag == 0, 0, 0.5 * jnp.abs(z.imag) / larger)
     re, im = jnp.where(z.real < 0, smaller, larger), jnp.where(z.real < 0, larger, smaller)
@@ -120,47 +120,47 @@ def _(z: Array) -> Array:
 
 
 @_rule(ops.exp)
-def _(z: Array) -> Array:
+def _complex_exp(z: Array) -> Array:
     size = jnp.exp(z.real)
     return lax.complex(size * jnp.cos(z.imag), jnp.where(z.imag == 0, 0, size * jnp.sin(z.imag)))
 
 
 @_rule(ops.expm1)
-def _(z: Array) -> Array:
+def _complex_expm1(z: Array) -> Array:
     re = jnp.expm1(z.real) * jnp.cos(z.imag) - 2 * jnp.square(jnp.sin(0.5 * z.imag))
     return lax.complex(re, jnp.exp(z).imag)
 
 
 @_rule(ops.log)
-def _(z: Array) -> Array:
+def _complex_log(z: Array) -> Array:
     return lax.complex(jnp.log(jnp.abs(z)), jnp.arctan2(z.imag, z.real))
 
 
 @_rule(ops.log1p)
-def _(z: Array) -> Array:
+def _complex_log1p(z: Array) -> Array:
     far = jnp.log(lax.complex(z.real + 1, z.imag))
     near = 0.5 * jnp.log1p(z.real * (z.real + 2) + z.imag * z.imag)
     return lax.complex(jnp.where(jnp.abs(z) < 0.5, near, far.real), far.imag)
 
 
 @_rule(ops.power)
-def _(z: Array, w: Array) -> Array:
+def _complex_power(z: Array, w: Array) -> Array:
     vanishes = (z == 0) & (w.real > 0) & (w.imag == 0)
     return jnp.where(w == 0, 1, jnp.where(vanishes, 0, jnp.exp(w * jnp.log(z))))
 
 
 @_rule(ops.cosh)
-def _(z: Array) -> Array:
+def _complex_cosh(z: Array) -> Array:
     return lax.complex(jnp.cosh(z.real) * jnp.cos(z.imag), jnp.sinh(z.real) * jnp.sin(z.imag))
 
 
 @_rule(ops.sinh)
-def _(z: Array) -> Array:
+def _complex_sinh(z: Array) -> Array:
     return lax.complex(jnp.sinh(z.real) * jnp.cos(z.imag), jnp.cosh(z.real) * jnp.sin(z.imag))
 
 
 @_rule(ops.tanh)
-def _(z: Array) -> Array:
+def _complex_tanh(z: Array) -> Array:
     slope, damped_cos = jnp.tanh(z.real), jnp.cos(z.imag) / jnp.cosh(z.real)
     size = slope * slope + damped_cos * damped_cos
     return lax.complex(slope / size, damped_cos * jnp.sin(z.imag) / jnp.cosh(z.real) / size)
@@ -175,26 +175,26 @@ def _roots_beside_one(z: Array) -> tuple[Array, Array]:
 
 
 @_rule(ops.asin)
-def _(z: Array) -> Array:
+def _complex_asin(z: Array) -> Array:
     below, above = _roots_beside_one(z)
     re = jnp.arctan2(z.real, (below * above).real)
     return lax.complex(re, jnp.arcsinh((jnp.conj(below) * above).imag))
 
 
 @_rule(ops.acos)
-def _(z: Array) -> Array:
+def _complex_acos(z: Array) -> Array:
     below, above = _roots_beside_one(z)
     return lax.complex(2 * jnp.arctan2(below.real, above.real), -jnp.arcsin(z).imag)
 
 
 @_rule(ops.acosh)
-def _(z: Array) -> Array:
+def _complex_acosh(z: Array) -> Array:
     angle = jnp.arccos(z)
     return lax.complex(jnp.abs(angle.imag), jnp.where(is_negative(z.imag), -angle.real, angle.real))
 
 
 @_rule(ops.atanh)
-def _(z: Array) -> Array:
+def _complex_atanh(z: Array) -> Array:
     x, y = jnp.abs(z.real), z.imag
     re = 0.25 * jnp.log1p(4 * x / ((1 - x) * (1 - x) + y * y))
     return lax.complex(
@@ -203,7 +203,7 @@ def _(z: Array) -> Array:
 
 
 @_rule(ops.atan2)
-def _(y: Array, x: Array) -> Array:
+def _complex_atan2(y: Array, x: Array) -> Array:
     return _over_i(jnp.log((x + _times_i(y)) / jnp.sqrt(x * x + y * y)))
 
 
@@ -230,7 +230,7 @@ COMPLEX_RULES |= {
 
 
 @_rule(indexing.scatter_rows)
-def _(z: Array, rows: Array, updates: Array, *, combine: str) -> Array:
+def _complex_scatter_rows(z: Array, rows: Array, updates: Array, *, combine: str) -> Array:
     """One update at a time, for the combinations that mix the two parts."""
     function = {"multiply": lax.mul, "min": lax.min, "max": lax.max}[combine]
 

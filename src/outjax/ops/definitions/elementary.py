@@ -23,13 +23,13 @@ _HUGE = 2.0**28  # beyond it, x² + 1 is x² even in float64
 
 
 @ops.ceil.define
-def _(x: Array) -> Array:
+def _define_ceil(x: Array) -> Array:
     return -jnp.floor(-x)
 
 
 @ops.round_even.define
 @in_full_precision
-def _(x: Array) -> Array:
+def _define_round_even(x: Array) -> Array:
     below = jnp.floor(x)
     fraction = x - below
     odd = jnp.floor(below * 0.5) != below * 0.5
@@ -38,7 +38,7 @@ def _(x: Array) -> Array:
 
 @ops.expm1.define
 @in_full_precision
-def _(x: Array) -> Array:
+def _define_expm1(x: Array) -> Array:
     grown = jnp.exp(x)
     return jnp.where(jnp.abs(x) > 0.5, grown - 1, jnp.tanh(x * 0.5) * (grown + 1))
 
@@ -50,7 +50,7 @@ def _log1p_over_x(x: np.ndarray) -> np.ndarray:
 
 @ops.log1p.define
 @in_full_precision
-def _(x: Array) -> Array:
+def _define_log1p(x: Array) -> Array:
     return jnp.where(jnp.abs(x) > 0.125, jnp.log(x + 1), x * _log1p_over_x(x))
 
 
@@ -107,7 +107,7 @@ def fmuladd(x: Array, y: Array, z: Array) -> Array:
 
 @ops.tan.define
 @in_full_precision
-def _(x: Array) -> Array:
+def _define_tan(x: Array) -> Array:
     return jnp.sin(x) / jnp.cos(x)
 
 
@@ -141,7 +141,7 @@ def _atan_over_x(square: np.ndarray) -> np.ndarray:
 
 @ops.atan.define
 @in_full_precision
-def _(x: Array) -> Array:
+def _define_atan(x: Array) -> Array:
     steep = jnp.abs(x) > 1
     slope = jnp.where(steep, 1 / x, x)
     angle = slope * _atan_over_x(slope * slope)
@@ -150,7 +150,7 @@ def _(x: Array) -> Array:
 
 @ops.atan2.define
 @in_full_precision
-def _(y: Array, x: Array) -> Array:
+def _define_atan2(y: Array, x: Array) -> Array:
     rise, run = jnp.abs(y), jnp.abs(x)
     # Two zeros have the slope 0, and two infinities the slope 1.
     angle = jnp.arctan(jnp.where(rise == run, lax.sign(rise), rise / run))
@@ -160,13 +160,13 @@ def _(y: Array, x: Array) -> Array:
 
 @ops.asin.define
 @in_full_precision
-def _(x: Array) -> Array:
+def _define_asin(x: Array) -> Array:
     return 2 * jnp.arctan(x / (1 + jnp.sqrt((1 - x) * (1 + x))))
 
 
 @ops.acos.define
 @in_full_precision
-def _(x: Array) -> Array:
+def _define_acos(x: Array) -> Array:
     return 2 * jnp.arctan(jnp.sqrt((1 - x) / (1 + x)))
 
 
@@ -192,7 +192,7 @@ def atan2pi(y: Array, x: Array) -> Array:
 
 @ops.cosh.define
 @in_full_precision
-def _(x: Array) -> Array:
+def _define_cosh(x: Array) -> Array:
     # exp(|x|) itself overflows a little before the result does.
     root = jnp.exp(0.5 * jnp.abs(x))
     half = 0.5 * root * root
@@ -201,13 +201,13 @@ def _(x: Array) -> Array:
 
 @ops.sinh.define
 @in_full_precision
-def _(x: Array) -> Array:
+def _define_sinh(x: Array) -> Array:
     return jnp.tanh(x) * jnp.cosh(x)
 
 
 @ops.asinh.define
 @in_full_precision
-def _(x: Array) -> Array:
+def _define_asinh(x: Array) -> Array:
     size, square = jnp.abs(x), x * x
     near = jnp.log1p(size + square / (1 + jnp.sqrt(square + 1)))
     return with_sign_of(x, jnp.where(size > _HUGE, jnp.log(size) + _LOG_2, near))
@@ -215,13 +215,13 @@ def _(x: Array) -> Array:
 
 @ops.acosh.define
 @in_full_precision
-def _(x: Array) -> Array:
+def _define_acosh(x: Array) -> Array:
     root = jnp.sqrt(x - 1)
     return jnp.where(x > _HUGE, jnp.log(x) + _LOG_2, jnp.log1p(root * (root + jnp.sqrt(x + 1))))
 
 
 @ops.atanh.define
 @in_full_precision
-def _(x: Array) -> Array:
+def _define_atanh(x: Array) -> Array:
     size = jnp.abs(x)
     return with_sign_of(x, 0.5 * jnp.log1p(2 * size / (1 - size)))

@@ -32,7 +32,7 @@ def _scales(dtype: np.dtype) -> np.ndarray:
 
 
 @ops.bitcast.define
-def _(x: Array, *, dtype: np.dtype) -> Array:
+def _define_bitcast(x: Array, *, dtype: np.dtype) -> Array:
     """By arithmetic, which cannot see the sign or payload of a NaN."""
     return _bits_of(x).astype(dtype) if is_float(x.dtype) else _float_from(x, dtype)
 

@@ -19,7 +19,7 @@ from outjax.ops.reductions import ordered_top_k
 
 
 @ordered_top_k.define
-def _(x: Array, *, k: Dim) -> tuple[Array, Array]:
+def _define_ordered_top_k(x: Array, *, k: Dim) -> tuple[Array, Array]:
     """A bitonic network in which every exchange points the same way, so any length will do."""
     axis, length = x.ndim - 1, as_index(x.shape[-1])
     here = positions(x.shape[-1])

@@ -46,14 +46,14 @@ def _tail(size: Array) -> Array:
 
 @ops.erf.define
 @in_full_precision
-def _(x: Array) -> Array:
+def _define_erf(x: Array) -> Array:
     size = jnp.abs(x)
     return jnp.where(size > 1, with_sign_of(x, 1 - _tail(size)), x * _erf_over_x(x * x))
 
 
 @ops.erfc.define
 @in_full_precision
-def _(x: Array) -> Array:
+def _define_erfc(x: Array) -> Array:
     tail = _tail(jnp.abs(x))
     return jnp.where(x < 0, 2 - tail, tail)
 

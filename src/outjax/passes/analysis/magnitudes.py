@@ -56,7 +56,8 @@ def is_tame(node: Node, depth: int = 0) -> bool:
 
 def _is_tame(node: Node, depth: int) -> bool:
     op = node.inputs[0].op if node.op is PART else node.op
-    if op in LAYERS or op is ops.mean or not is_float(node.dtype):
+    is_norms_statistic = op is ops.mean and node.inputs[0].op is ops.mul
+    if op in LAYERS or is_norms_statistic or not is_float(node.dtype):
         return True
     if max(map(abs, value_range(node))) < _MODERATE:
         return True

@@ -84,16 +84,16 @@ def _unscaled(x: Node) -> tuple[Node, float]:
 def _unrepeated(b: Builder, x: Term, label: str) -> Term:
     """Undoes a `repeat` of heads."""
     axis, node = x.labels.index(label), x.node
-    stretched = node.inputs[0] if node.op is ops.reshape else node
-    if stretched.op is not ops.broadcast or not stretched.inputs[0].rank:
+    expanded = node.inputs[0] if node.op is ops.reshape else node
+    if expanded.op is not ops.broadcast or not expanded.inputs[0].rank:
         return x
-    runs = regroup(stretched.shape, node.shape) or []
+    runs = regroup(expanded.shape, node.shape) or []
     old = next((old for old, new in runs if new == [axis]), None)
-    [small] = stretched.inputs
+    [small] = expanded.inputs
     if not old or small.shape[old[-1]] != 1 or is_symbolic(node.shape[axis]):
         return x
-    fewer = b(ops.broadcast, small, shape=replaced(stretched.shape, old[-1], 1))
-    heads = node.shape[axis] // stretched.shape[old[-1]]
+    fewer = b(ops.broadcast, small, shape=replaced(expanded.shape, old[-1], 1))
+    heads = node.shape[axis] // expanded.shape[old[-1]]
     return Term(reshaped(b, fewer, replaced(node.shape, axis, heads)), x.labels)
 
 
@@ -125,7 +125,7 @@ def _over_scores(b: Builder, x: Node, scores: Term, groups: list[str]) -> Node:
     varying = "".join(scores.labels[axis] for axis in real_axes(x.shape))
     full = "".join(group for group in groups if only(group, varying))
     shape = tuple(n if label in full else 1 for label, n in scores.lengths.items())
-    return _real(b, b(ops.broadcast, x, shape=shape), scores.labels).arranged(b, *groups)
+    return _real(b, b(ops.broadcast, x, shape=shape), scores.labels).permuted(b, *groups)
 
 
 @RULES.on(ops.einsum)
@@ -154,7 +154,7 @@ def _attention(b: Builder, node: Node) -> Node | None:
         )
         found = _assemble(b, scores, inner[softmax.attrs["axis"]], values, result.translate(table))
         if found:
-            return b(ops.convert, found.arranged(b, *result.translate(table)), dtype=node.dtype)
+            return b(ops.convert, found.permuted(b, *result.translate(table)), dtype=node.dtype)
     return None
 
 
@@ -196,9 +196,9 @@ def _assemble(b: Builder, scores: Scores, key: str, v: Term, result: str) -> Ter
     bias = functools.reduce(functools.partial(b, ops.add), biases, b.constant(0, dtype))
     mixed = b(
         ops.attention,
-        q.arranged(b, batch, head + grouped, query, depth),
-        k.arranged(b, batch, head, key, depth),
-        v.arranged(b, batch, head, key, value_depth),
+        q.permuted(b, batch, head + grouped, query, depth),
+        k.permuted(b, batch, head, key, depth),
+        v.permuted(b, batch, head, key, value_depth),
         _over_scores(b, bias, table, layout),
         _over_scores(b, mask, table, layout),
         scale=scores.scale * math.prod(scales),

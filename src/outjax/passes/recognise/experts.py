@@ -54,16 +54,16 @@ def _chosen_products(b: Builder, x: Term, experts: Term, choices: Term, result: 
     if all_experts > _GATHERING * estimated_size(choices.node.shape):
         return None
     products = b(
-        ops.matmul, x.arranged(b, "", rows, summed), experts.arranged(b, "*", summed, columns)
+        ops.matmul, x.permuted(b, "", rows, summed), experts.permuted(b, "*", summed, columns)
     )
     count, places = products.shape[1], rows + without(choices.labels, rows)
     own_row = Term(
         reshaped(b, b(ops.iota, length=count, dtype=I32), [lengths[n] for n in rows]), rows
     )
-    first_row = b(ops.mul, choices.arranged(b, *places), b(ops.free_size, value=count, dtype=I32))
+    first_row = b(ops.mul, choices.permuted(b, *places), b(ops.free_size, value=count, dtype=I32))
     flat = reshaped(b, products, [lengths["*"] * count, *(lengths[n] for n in columns)])
-    chosen = b(ops.lookup, flat, b(ops.add, first_row, own_row.arranged(b, *places)), axis=0)
+    chosen = b(ops.lookup, flat, b(ops.add, first_row, own_row.permuted(b, *places)), axis=0)
     kept = only(places + columns, result)
     if mixed := tuple(axis for axis, n in enumerate(places) if n not in result):
         chosen = b(ops.reduce_sum, chosen, axes=mixed)
-    return Term(reshaped(b, chosen, [lengths[n] for n in kept]), kept).arranged(b, *result)
+    return Term(reshaped(b, chosen, [lengths[n] for n in kept]), kept).permuted(b, *result)

@@ -82,14 +82,14 @@ def _repeats_over_last_axis(repeated: Node, grouped: Node, x: Node) -> bool:
     statistic = _before_repeat(repeated)
     if repeated.op is not ops.reshape or repeated.inputs[0].op is not ops.broadcast:
         return False
-    stretched = repeated.inputs[0]
-    [small] = stretched.inputs
+    expanded = repeated.inputs[0]
+    [small] = expanded.inputs
     return (
         grouped.shape[:-2] == x.shape[:-1]
         and repeated.shape == (*statistic.shape[:-2], x.shape[-1])
         and statistic in (small, *(small.inputs if small.op is ops.reshape else ()))
         and without_units(small.shape) == without_units(statistic.shape)
-        and stretched.shape == (*small.shape[:-1], grouped.shape[-1])
+        and expanded.shape == (*small.shape[:-1], grouped.shape[-1])
         and small.shape[-1] == 1
     )
 

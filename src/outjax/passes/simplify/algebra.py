@@ -15,13 +15,13 @@ RULES = Rewrites()
 REASSOCIATING = Rewrites()
 
 
-def stretched(b: Builder, x: Node, node: Node) -> Node:
+def broadcast_like(b: Builder, x: Node, node: Node) -> Node:
     """`x` with the shape of the elementwise node that it replaces."""
     return x if x.shape == node.shape else b(ops.broadcast, x, shape=node.shape)
 
 
 def _filled(b: Builder, value: float, node: Node) -> Node:
-    return stretched(b, b.constant(value, node.dtype), node)
+    return broadcast_like(b, b.constant(value, node.dtype), node)
 
 
 def _before_broadcast(x: Node) -> Node:
@@ -34,7 +34,7 @@ def _broadcast_last(b: Builder, node: Node) -> Node | None:
     inputs = tuple(map(_before_broadcast, node.inputs))
     if inputs == node.inputs or node.op is ops.batch_norm:
         return None
-    return stretched(b, b.remake(node, *inputs), node)
+    return broadcast_like(b, b.remake(node, *inputs), node)
 
 
 @RULES.on(ops.add, ops.sub, ops.bit_or, ops.bit_xor, ops.shift_left)
@@ -77,7 +77,7 @@ def _idle_bound(b: Builder, node: Node) -> Node | None:
         (low, high), (other_low, other_high) = value_range(kept), value_range(other)
         wins = low >= other_high if node.op is ops.maximum else high <= other_low
         if wins and not may_be_nan(other):
-            return stretched(b, kept, node)
+            return broadcast_like(b, kept, node)
     return None
 
 
@@ -112,7 +112,7 @@ def _comparison_of_converted_flag(b: Builder, node: Node) -> Node | None:
 def _select(b: Builder, node: Node) -> Node | None:
     condition, on_true, on_false = node.inputs
     if on_true is on_false or splat(condition) is not None:
-        return stretched(b, on_true if splat(condition) else on_false, node)
+        return broadcast_like(b, on_true if splat(condition) else on_false, node)
     if condition.op is ops.bit_not:
         return b(ops.select, condition.inputs[0], on_false, on_true)
     if node.dtype == BOOL and splat(on_false) is False:
@@ -165,7 +165,9 @@ def _conversion_chain(b: Builder, node: Node) -> Node | None:
 @RULES.on(ops.real, ops.imag)
 def _part_of_complex(b: Builder, node: Node) -> Node | None:
     [z] = node.inputs
-    return stretched(b, z.inputs[node.op is ops.imag], node) if z.op is ops.make_complex else None
+    return (
+        broadcast_like(b, z.inputs[node.op is ops.imag], node) if z.op is ops.make_complex else None
+    )
 
 
 @REASSOCIATING.on(ops.div)

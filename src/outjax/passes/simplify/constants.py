@@ -53,8 +53,8 @@ def _fold(b: Builder, node: Node) -> Node | list[Node] | None:
     if op is ops.to_integer and op.definition:
         return expand(b, op.definition, *node.inputs, **node.attrs)
     # Other rules move a broadcast outwards, which keeps the constant small.
-    stretched = any(x.op is ops.broadcast for x in node.inputs)
-    if op.fold is None or (stretched and (op.has(Trait.ELEMENTWISE) or op in _VIEWS)):
+    is_broadcast = any(x.op is ops.broadcast for x in node.inputs)
+    if op.fold is None or (is_broadcast and (op.has(Trait.ELEMENTWISE) or op in _VIEWS)):
         return None
     arrays = [constant_of(x) for x in node.inputs]
     if any(array is None for array in arrays) or not is_static(node.shape):

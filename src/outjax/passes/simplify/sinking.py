@@ -97,8 +97,8 @@ def _transpose_through_reshape(b: Builder, node: Node) -> Node | None:
     place = dict(zip(real_axes(node.shape), (order[axis] for axis in real_axes(x.shape))))
     # Axes of length 1 stay where they are, and the others fill the places left.
     slots = real_axes(node.shape)
-    arranged = dict(zip(slots, sorted(place, key=place.__getitem__)))
-    back = [arranged.get(axis, axis) for axis in range(node.rank)]
+    filled = dict(zip(slots, sorted(place, key=place.__getitem__)))
+    back = [filled.get(axis, axis) for axis in range(node.rank)]
     if node.rank == source.rank:
         return transposed(b, source, _completed(place, source.rank))
     return transposed(b, reshaped(b, source, [node.shape[axis] for axis in back]), inverse(back))

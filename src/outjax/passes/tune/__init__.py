@@ -1,8 +1,9 @@
-"""Rewrites that keep the meaning and make every runtime faster."""
+"""Rewrites that keep the meaning and make a program faster. A target says which it wants."""
 
+import enum
 from collections.abc import Sequence
 
-from outjax.ir import Graph
+from outjax.ir import Graph, Rewrites
 from outjax.passes.contractions import CONTRACTIONS
 from outjax.passes.recognise import layers
 from outjax.passes.simplify import sweep
@@ -10,17 +11,39 @@ from outjax.passes.tune import arithmetic, counters, hoisting, unrolling
 from outjax.passes.tune.demand import compute_only_what_is_read
 from outjax.passes.tune.weights import merge_siblings, weight_rules
 
-__all__ = ["AFTER_EXPANSION", "tune"]
+__all__ = ["AFTER_EXPANSION", "FOR_INTERPRETERS", "Tuning", "tune"]
 
+
+class Tuning(enum.Flag):
+    BOUND_COUNTERS = enum.auto()  # so that indexing by a scan's counter needs no guard
+    UNROLL = enum.auto()  # very short scans, and those over stacked layers
+    HOIST_INVARIANTS = enum.auto()
+    BATCH_STEPS = enum.auto()  # do what needs no state for all steps at once, which takes memory
+    NARROW_TO_DEMAND = enum.auto()  # compute only the rows that a slice keeps
+    FOLD_INTO_WEIGHTS = enum.auto()  # batch norms and scales
+    MERGE_LAYERS = enum.auto()  # small ones that read one vector
+
+
+# A runtime that interprets a graph pays for each operator, so it wants them all.
+FOR_INTERPRETERS = ~Tuning(0)
 # Rules that still pay once definitions have been expanded.
 AFTER_EXPANSION = arithmetic.RULES
 
+_ON_LOOPS = {
+    Tuning.UNROLL: unrolling.RULES,
+    Tuning.BATCH_STEPS: hoisting.STEPS,  # which hoists too, so it comes first
+    Tuning.HOIST_INVARIANTS: hoisting.INVARIANTS,
+}
 
-def tune(graph: Graph, others: Sequence[Graph] = ()) -> Graph:
-    graph = sweep(graph, counters.RULES)
-    reshaped_loops = sweep(graph, unrolling.RULES + hoisting.RULES)
-    if reshaped_loops is not graph:
-        graph = sweep(sweep(reshaped_loops, CONTRACTIONS), layers.RULES)
-    graph = compute_only_what_is_read(graph)
-    rules = weight_rules(graph, others) + arithmetic.AS_XLA_DOES + arithmetic.RULES
-    return merge_siblings(sweep(graph, rules), others)
+
+def tune(graph: Graph, wanted: Tuning = FOR_INTERPRETERS, others: Sequence[Graph] = ()) -> Graph:
+    if Tuning.BOUND_COUNTERS in wanted:
+        graph = sweep(graph, counters.RULES)
+    on_loops = sum((rules for tuning, rules in _ON_LOOPS.items() if tuning in wanted), Rewrites())
+    if (reshaped := sweep(graph, on_loops)) is not graph:
+        graph = sweep(sweep(reshaped, CONTRACTIONS), layers.RULES)
+    if Tuning.NARROW_TO_DEMAND in wanted:
+        graph = compute_only_what_is_read(graph)
+    folding = weight_rules(graph, others) if Tuning.FOLD_INTO_WEIGHTS in wanted else Rewrites()
+    graph = sweep(graph, folding + arithmetic.AS_XLA_DOES + arithmetic.RULES)
+    return merge_siblings(graph, others) if Tuning.MERGE_LAYERS in wanted else graph

@@ -19,15 +19,20 @@ from outjax.ops.definitions import random
 from outjax.passes.matching import is_constant
 from outjax.passes.simplify.control import Loop
 
-RULES = Rewrites()
+INVARIANTS, STEPS = Rewrites(), Rewrites()
 _DRAWS = (random.random_bits, random.random_split, random.random_fold_in, random.raw_bits)
 _CHEAP = Trait.ELEMENTWISE | Trait.MOVES_DATA | Trait.REDUCTION
 _MOST_ELEMENTS = 2**22  # in one value over all steps
 _ASSUMED_FREE_LENGTH = 1024
 
 
-@RULES.on(ops.scan)
-def _hoist(b: Builder, node: Node) -> list[Node]:
+@INVARIANTS.on(ops.scan)
+def _hoist_invariants(b: Builder, node: Node) -> list[Node]:
+    return _without_invariant_work(b, Loop.of(node)).run(b)
+
+
+@STEPS.on(ops.scan)
+def _hoist_and_batch(b: Builder, node: Node) -> list[Node]:
     return _with_steps_batched(b, _without_invariant_work(b, Loop.of(node)))
 
 

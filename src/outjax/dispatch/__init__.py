@@ -1,0 +1,1 @@
+"""`outjax.jit`: signatures, the route that each takes, and the C extension that calls it."""

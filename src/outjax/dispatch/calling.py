@@ -1,0 +1,120 @@
+"""Callables that take the leaves a program uses and give its results as NumPy arrays."""
+
+import ctypes
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+
+from outjax.codegen.memory import SLOT_BYTES
+from outjax.dispatch.arguments import to_numpy
+from outjax.frontend import compat, private
+from outjax.frontend.importer import is_key
+
+try:
+    from outjax.dispatch import _dispatch as extension  # type: ignore[attr-defined]
+except ImportError:
+    extension = None
+
+
+class Specification(NamedTuple):
+    """How to call machine code. The C extension reads these fields in this order."""
+
+    address: int
+    scratch_bytes: int
+    releases_gil: bool
+    arguments: tuple[tuple[np.dtype, int], ...]  # dtype and bytes
+    results: tuple[tuple[np.dtype, tuple[int, ...]], ...]  # dtype and shape
+    template: Any
+    owner: Any  # of the code and its constants
+
+
+def result_builder(tree: Any, avals: Sequence[Any]) -> Callable[[Sequence[np.ndarray]], Any]:
+    """From a kernel's arrays to the function's result. Keys, which NumPy lacks, stay JAX's."""
+
+    def restorer(aval: Any) -> Callable[[np.ndarray], Any] | None:
+        if is_key(aval):
+            return functools.partial(private.keys_from_words, dtype=aval.dtype)
+        if aval.dtype == jax.dtypes.float0:
+            return lambda _: np.zeros(aval.shape, aval.dtype)
+        return None
+
+    restorers = [*map(restorer, avals)]
+    if not any(restorers):
+        return tree.unflatten
+    return lambda arrays: tree.unflatten([f(x) if f else x for f, x in zip(restorers, arrays)])
+
+
+def _is_builtin(tree: Any) -> bool:
+    node = tree.node_data()
+    builtin = node is None or node[0] in (tuple, list, dict, type(None))
+    return builtin and all(map(_is_builtin, tree.children()))
+
+
+def kernel_caller(specification: Specification, tree: Any) -> Callable[..., Any]:
+    if extension is None:
+        return functools.partial(_call_with_ctypes, specification)
+    if specification.template == tree.unflatten and _is_builtin(tree):
+        specification = specification._replace(template=tree.unflatten(range(tree.num_leaves)))
+    return extension.Kernel(*specification, to_numpy, private.Array)
+
+
+_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p)
+
+
+def _call_with_ctypes(kernel: Specification, *leaves: Any) -> Any:
+    def address(array: np.ndarray) -> bytes:
+        return np.uint64(array.ctypes.data).tobytes()
+
+    arguments = [to_numpy(leaf, dtype) for leaf, (dtype, _) in zip(leaves, kernel.arguments)]
+    results = [np.empty(shape, dtype) for dtype, shape in kernel.results]
+    slots = [
+        x.tobytes().ljust(SLOT_BYTES) if x.nbytes <= SLOT_BYTES else address(x) for x in arguments
+    ]
+    scratch = np.empty(kernel.scratch_bytes, np.uint8)
+    _KERNEL(kernel.address)(b"".join([*slots, *map(address, results)]), scratch.ctypes.data)
+    return kernel.template(results)
+
+
+def writable(result: Any) -> Any:
+    """A copy of a result of JAX's as a NumPy array. Keys stay as they are."""
+    return result if private.key_words(result) is not None else np.array(result)
+
+
+def _taken_over(result: Any) -> np.ndarray:
+    return extension.unlock(np.asarray(result))
+
+
+def xla_caller(jaxpr: Any, used: Sequence[int], tree: Any) -> Callable[..., Any]:
+    inner = compat.open_jaxpr(jaxpr)[0]
+    avals = [var.aval for var in inner.invars]
+
+    @jax.jit
+    def pruned(*leaves: Any) -> list[Any]:
+        given = dict(zip(used, leaves))
+        return jaxpr_as_fun(jaxpr)(
+            *(given[i] if i in given else jnp.zeros(x.shape, x.dtype) for i, x in enumerate(avals))
+        )
+
+    # JAX may hand back an argument, a constant or one array twice. The others need no copy.
+    computed = {id(var) for eqn in inner.eqns for var in eqn.outvars if not is_key(var.aval)}
+    outputs = [*map(id, inner.outvars)]
+    converters = [
+        _taken_over if extension and var in computed and outputs.count(var) == 1 else writable
+        for var in outputs
+    ]
+
+    def call(*leaves: Any) -> Any:
+        results = pruned(*map(_in_native_order, leaves))
+        return tree.unflatten(map(operator.call, converters, results))
+
+    return call
+
+
+def _in_native_order(x: Any) -> Any:
+    return x.astype(x.dtype.newbyteorder()) if type(x) is np.ndarray and not x.dtype.isnative else x

@@ -1,0 +1,200 @@
+"""The public way in: `trace`, `Program.save` and `export`."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from outjax.errors import UsageError
+from outjax.exporting.check import Checker
+from outjax.exporting.report import Report
+from outjax.exporting.tracing import port_arrays, trace_function, with_its_gradient
+from outjax.files.signature import MAIN
+from outjax.files.storage import size_on_disk, staged
+from outjax.frontend.mistakes import faults_explained
+from outjax.ir import Trait, format_graph
+from outjax.passes.recognise import near_misses
+from outjax.targets.protocol import Function, Target
+from outjax.targets.registry import choose_format
+
+Traceable = Callable[..., Any] | Mapping[str, Callable[..., Any]]
+
+
+class Program:
+    """A traced function, made by `outjax.trace`. Print it to see its ops."""
+
+    def __init__(self, functions: Sequence[Function]) -> None:
+        self._functions = list(functions)
+
+    def __repr__(self) -> str:
+        return "\n\n".join(
+            format_graph(
+                function.graph,
+                function.title if function.name == MAIN else function.name,
+                [port.name for port in function.signature.inputs],
+            )
+            for function in self._functions
+        )
+
+    @faults_explained()
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        format: str | None = None,
+        check: bool = True,
+        rtol: float | None = None,
+        atol: float | None = None,
+        with_gradient: bool | None = None,
+        quantize: str | None = None,
+        calibration: Any = None,
+        **options: Any,
+    ) -> Report:
+        """Write the program, run it in its runtime against JAX, and only then put it at `path`.
+
+        Other options belong to the format, such as ONNX's `opset`.
+        """
+        path = Path(path).expanduser()
+        chosen = choose_format(path, format)
+        format = chosen.name
+        functions = self._functions
+        if "with_gradient" in chosen.options:
+            options |= {} if with_gradient is None else {"with_gradient": with_gradient}
+        elif with_gradient:
+            functions = [each for function in functions for each in with_its_gradient(function)]
+        target = chosen.make_target(options)
+        if len(self._functions) > 1 and not target.holds_several_functions:
+            raise UsageError(f"The {format} format holds one function. Export each on its own.")
+        if quantize is not None or calibration is not None:
+            from outjax.exporting.quantize import check_options
+
+            check_options(format, quantize, calibration)
+            calibration = self._samples(calibration)
+        _check_destination(path, target)
+        with staged(path.resolve()) as draft:
+            written = target.write(functions, draft)
+            checker = Checker(target, draft, rtol, atol)
+            error, share = max(map(checker.check, functions)) if check else None, None
+            if quantize is not None:
+                from outjax.exporting.quantize import quantize_file
+
+                written = quantize_file(draft, format, functions, quantize, calibration)
+                error, share = checker.measure(functions) if check else (None, None)
+            size = size_on_disk(draft.parent)
+        graphs = written.graphs or [function.graph for function in self._functions]
+        nodes = [node for graph in graphs for node in graph.walk() if node.op.has(Trait.HIGH_LEVEL)]
+        return Report(
+            path=path,
+            format=format,
+            size=size,
+            error=share if error is None else error,
+            signatures={function.name: function.signature for function in functions},
+            high_level_ops=Counter(node.attrs.get("name", node.op.name) for node in nodes),
+            operators=written.operators,
+            near_misses=[miss for graph in graphs for miss in near_misses(graph)],
+            unused_inputs=[
+                port.name
+                for function, graph in zip(self._functions, graphs)
+                for port, node in zip(function.signature.inputs, graph.inputs)
+                if not graph.uses[node]
+            ],
+            notes=written.notes,
+            differing=share,
+        )
+
+    def _samples(self, calibration: Any) -> Any:
+        """Calibration data as arrays in port order: a list of samples, or one for each function."""
+
+        def flattened(function: Function, samples: Iterable[Any]) -> list[Any]:
+            return [port_arrays(function, sample, "A calibration sample") for sample in samples]
+
+        if calibration is None:
+            return None
+        if self._functions[0].name == MAIN:
+            return flattened(self._functions[0], calibration)
+        by_name = _for_each([f.name for f in self._functions], calibration, "calibration")
+        return {f.name: flattened(f, by_name[f.name]) for f in self._functions}
+
+
+def _check_destination(path: Path, target: Target) -> None:
+    if not path.exists():
+        return
+    if path.is_dir() != target.is_folder:
+        found, wanted = ("folder", "file") if path.is_dir() else ("file", "folder")
+        raise UsageError(f"{path} is a {found}, and this format is a {wanted}.")
+    if path.is_dir() and any(path.iterdir()) and not target.owns(path):
+        raise UsageError(
+            f"The folder {path} holds files that outjax did not write, so it is left alone.\n"
+            "  Choose a new or empty folder."
+        )
+
+
+def _for_each(names: Sequence[str], value: Any, option: str) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping) or set(value) != set(names):
+        raise UsageError(f"With several functions, {option} is a dict with the keys {list(names)}.")
+    return value
+
+
+def trace(
+    fn: Traceable,
+    args: Any,
+    *,
+    shapes: Any = None,
+    constraints: Sequence[str] = (),
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    keep_unused: bool = True,
+) -> Program:
+    """Trace `fn` on example arguments. Arrays that it closes over become weights.
+
+    `shapes` frees sizes, with one entry for each argument, such as `"b, 224, 224, 3"`. For a file
+    with several functions, `fn` and `args` are dicts by name, as may be `shapes` and the names.
+    """
+    constraints = (constraints,) if isinstance(constraints, str) else tuple(constraints)
+    options: dict[str, Any] = {
+        "shapes": shapes,
+        "input_names": input_names,
+        "output_names": output_names,
+    }
+    shared: dict[str, Any] = {"constraints": constraints, "keep_unused": keep_unused}
+    if not isinstance(fn, Mapping):
+        return Program([trace_function(MAIN, fn, args, **options, **shared)])
+    if not fn or not all(isinstance(name, str) and name.isidentifier() for name in fn):
+        raise UsageError('Several functions are given by name, as in {"encode": f, "decode": g}.')
+    args = _for_each(list(fn), args, "args")
+    functions = []
+    for name, function in fn.items():
+        own: dict[str, Any] = {
+            k: v.get(name) if isinstance(v, Mapping) else v for k, v in options.items()
+        }
+        functions.append(trace_function(name, function, args[name], **own, **shared))
+    return Program(functions)
+
+
+def export(
+    fn: Traceable,
+    args: Any,
+    path: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    shapes: Any = None,
+    check: bool = True,
+    constraints: Sequence[str] = (),
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    keep_unused: bool = True,
+    **options: Any,
+) -> Report:
+    """Write `fn` to a file that gives JAX's answers: `trace` and then `Program.save`."""
+    choose_format(Path(path), format)  # before the work of tracing
+    program = trace(
+        fn,
+        args,
+        shapes=shapes,
+        constraints=constraints,
+        input_names=input_names,
+        output_names=output_names,
+        keep_unused=keep_unused,
+    )
+    return program.save(path, format=format, check=check, **options)

@@ -1,0 +1,90 @@
+"""What an export tells its caller."""
+
+import html
+import textwrap
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from outjax.files.signature import MAIN, Signature
+
+
+def format_size(count: float) -> str:
+    for unit in ("bytes", "kB", "MB"):
+        if count < 1000:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.2f} GB"
+
+
+def _counted(counts: Counter[str]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.most_common())
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """A written file. Print it, or show it in a notebook."""
+
+    path: Path
+    format: str
+    size: int  # in bytes, of everything written
+    # The largest absolute difference from JAX, or `differing` if no output is a float.
+    error: float | None  # None if not checked
+    signatures: dict[str, Signature]
+    high_level_ops: Counter[str] = field(default_factory=Counter)
+    operators: Counter[str] = field(default_factory=Counter)  # in the runtime's own names
+    near_misses: list[str] = field(default_factory=list)  # patterns left in pieces, and why
+    unused_inputs: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    differing: float | None = None  # of a lossy file's integer outputs, the share that is not JAX's
+
+    def _title(self) -> str:
+        return f"{self.path} ({self.format}, {format_size(self.size)})"
+
+    def _rows(self) -> list[tuple[str, list[str]]]:
+        rows = []
+        for name, signature in self.signatures.items():
+            prefix = "" if name == MAIN else f"{name} "
+            rows.append((f"{prefix}inputs", list(map(str, signature.inputs))))
+            rows.append((f"{prefix}outputs", list(map(str, signature.outputs))))
+        rows += [
+            ("unused inputs", [", ".join(self.unused_inputs)]),
+            ("high-level ops", [_counted(self.high_level_ops)]),
+            ("near misses", self.near_misses),
+            ("operators", [_counted(self.operators)]),
+            ("error against JAX", self._errors()),
+            ("notes", self.notes),
+        ]
+        return [(label, lines) for label, lines in rows if any(lines)]
+
+    def _errors(self) -> list[str]:
+        if self.error is None:
+            return ["not checked"]
+        if self.differing is None:
+            return [f"at most {self.error:.2g}"]
+        ports = [port for signature in self.signatures.values() for port in signature.outputs]
+        floats = [f"at most {self.error:.2g}"] * any("float" in port.dtype for port in ports)
+        return [*floats, f"{100 * self.differing:.3g}% of the integer values differ"]
+
+    def __repr__(self) -> str:
+        rows = self._rows()
+        width = max(len(label) for label, _ in rows)
+        lines = [
+            f"  {label if n == 0 else '':<{width}}  {line}"
+            for label, entries in rows
+            for n, line in enumerate(part for entry in entries for part in _wrapped(entry, width))
+        ]
+        return "\n".join([self._title(), *lines])
+
+    def _repr_html_(self) -> str:
+        left = 'style="text-align:left;vertical-align:top"'
+        rows = "".join(
+            f"<tr><th {left}>{html.escape(label)}</th>"
+            f"<td {left}>{'<br>'.join(map(html.escape, lines))}</td></tr>"
+            for label, lines in self._rows()
+        )
+        return f"<table><caption><b>{html.escape(self._title())}</b></caption>{rows}</table>"
+
+
+def _wrapped(text: str, indent: int) -> list[str]:
+    return textwrap.wrap(text, max(40, 96 - indent), break_on_hyphens=False)

@@ -1,0 +1,187 @@
+"""The JAX function that a model file becomes, whatever its format."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from outjax.errors import OutjaxError, Refusal, UnsupportedOpError, UsageError
+from outjax.files.signature import MAIN, Signature
+from outjax.ir.sizes import is_static
+from outjax.loading import arguments
+from outjax.loading.gradients import with_stored_vjp
+from outjax.loading.values import (
+    NeedsValue,
+    Value,
+    blaming,
+    canonical,
+    fits,
+    is_float,
+    is_known,
+    to_jax,
+)
+
+# Maps the weights, by name, and an array for each input port to one for each output port.
+Interpreter: TypeAlias = Callable[[Mapping[str, Value], Sequence[Value]], Sequence[Value]]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One function of a file."""
+
+    signature: Signature  # from the metadata, or else from `files.foreign_signature`
+    run: Interpreter
+    gradient: Interpreter | None = None  # as `Signature.gradient` describes it
+    exported_by_outjax: bool = False  # so its free sizes are in JAX's spelling
+
+
+def is_trainable(array: np.ndarray) -> bool:
+    """Whether a stored tensor is a weight, as opposed to an index, an epsilon or a mask."""
+    is_scalar = array.size <= 1 and array.shape != (1,)
+    return is_float(array.dtype) and not is_scalar and bool(np.isfinite(array).all())
+
+
+class _Compiled:
+    """An entry, under `jit` unless its shapes depend on values."""
+
+    def __init__(self, entry: Entry) -> None:
+        self._entry = entry
+        self._needing_values: set[Any] = set()  # the input shapes for which `jit` failed
+        self._jitted = jax.jit(self._trace, static_argnums=2)
+
+    def _run(self, run: Interpreter, weights: Any, inputs: Sequence[Value]) -> list[jax.Array]:
+        if self._entry.exported_by_outjax:
+            ports = inputs[: len(self._entry.signature.inputs)]
+            with blaming("its metadata"):
+                arguments.check_free_sizes(self._entry.signature, [x.shape for x in ports])
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return [to_jax(value) for value in run(weights, inputs)]
+
+    def _trace(self, weights: Any, inputs: Sequence[Value], stored_vjp: bool) -> list[jax.Array]:
+        if not stored_vjp or self._entry.gradient is None:
+            return self._run(self._entry.run, weights, inputs)
+        names = list(weights)
+
+        def flat(run: Interpreter) -> Callable[..., list[jax.Array]]:
+            return lambda *xs: self._run(run, dict(zip(names, xs)), xs[len(names) :])
+
+        function = with_stored_vjp(flat(self._entry.run), flat(self._entry.gradient))
+        return function(list(weights.values()), list(inputs))
+
+    def __call__(self, weights: Any, inputs: Sequence[Value], stored_vjp: bool) -> list[jax.Array]:
+        narrows = all(fits(x, canonical(x.dtype)) for x in inputs if is_known(x))
+        shapes = tuple(x.shape for x in inputs)
+        if narrows and shapes not in self._needing_values:
+            try:
+                return self._jitted(weights, inputs, stored_vjp)
+            except NeedsValue:
+                if not all(map(is_static, shapes)):
+                    raise
+                self._needing_values.add(shapes)
+        concrete = [x if isinstance(x, jax.core.Tracer) else np.asarray(x) for x in inputs]
+        with jax.ensure_compile_time_eval():
+            return self._run(self._entry.run, weights, concrete)
+
+
+class LoadedFunction:
+    """A model file as a JAX function.
+
+    Call it with the file's inputs, by position or by name. `weights=` takes a replacement for
+    `self.weights`, and `self.signatures` holds each function of a file that has several.
+    """
+
+    def __init__(
+        self, path: Path, entries: Mapping[str, Entry], weights: Mapping[str, Value]
+    ) -> None:
+        self._path, self._entries = path, entries
+        with self._naming_the_file(), jax.ensure_compile_time_eval():
+            self._weights = {name: to_jax(weights[name]) for name in sorted(weights)}
+        self._default = next(iter(entries.values())) if len(entries) == 1 else entries.get(MAIN)
+        self.__name__ = path.stem
+        if self._default is not None:
+            self._compiled = _Compiled(self._default)
+            self.__signature__ = _python_signature(self._default.signature)
+
+    @property
+    def weights(self) -> dict[str, jax.Array]:
+        """The file's floating-point tensors, by name."""
+        return dict(self._weights)
+
+    @functools.cached_property
+    def signatures(self) -> dict[str, "LoadedFunction"]:
+        """The file's functions, by name. They share the weights."""
+        return {
+            name: LoadedFunction(self._path, {name: entry}, self._weights)
+            for name, entry in self._entries.items()
+        }
+
+    def __call__(self, /, *args: Any, weights: Any = None, **named: Any) -> Any:
+        if self._default is None:
+            raise UsageError(
+                f"{self._path.name} holds several functions. Call one of them:"
+                f" {', '.join(f'.signatures[{name!r}]' for name in self._entries)}."
+            )
+        signature = self._default.signature
+        if weights is not None and not isinstance(weights, Mapping):
+            # It is meant for an input that has this name.
+            named, weights = {**named, "weights": weights}, None
+        with self._naming_the_file():
+            inputs = arguments.flatten_inputs(signature, args, named)
+            # A stored VJP may have folded the stored weights, so it serves only those.
+            chosen = self._weights if weights is None else self._replaced(weights)
+            outputs = self._compiled(chosen, inputs, weights is None)
+            with blaming("its signature"):
+                return arguments.build_outputs(signature, outputs)
+
+    def __repr__(self) -> str:
+        functions = "; ".join(
+            f"{name}({', '.join(map(str, entry.signature.inputs))})"
+            f" -> {', '.join(map(str, entry.signature.outputs))}"
+            for name, entry in self._entries.items()
+        )
+        return f"<{self._path.name}: {functions}>"
+
+    def _replaced(self, weights: Mapping[str, Any]) -> dict[str, jax.Array]:
+        replaced = dict(self._weights)
+        for name, value in weights.items():
+            if name not in replaced:
+                raise UsageError(f"There is no weight named {name!r}.")
+            stored = replaced[name]
+            if jnp.shape(value) != stored.shape:
+                raise UsageError(
+                    f"The weight {name!r} has the shape {stored.shape}, not {jnp.shape(value)}."
+                )
+            replaced[name] = jnp.asarray(value, stored.dtype)
+        return replaced
+
+    @contextlib.contextmanager
+    def _naming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except Refusal as refusal:
+            subject = getattr(refusal, "operator", "") or "it"
+            raise UnsupportedOpError(f"{self._path.name}: {subject} {refusal.at(None)}") from None
+        except OutjaxError as error:
+            raise type(error)(f"{self._path.name}: {error}") from error.__cause__
+
+
+def _python_signature(signature: Signature) -> inspect.Signature | None:
+    """Parameters named after the ports, so that another export keeps those names."""
+    trees = signature.input_tree["tuple"]
+    if trees != list(range(len(signature.inputs))):
+        return None
+    names = [port.name for port in signature.inputs]
+    if not all(map(arguments.is_name, names)) or len({*names, "weights"}) <= len(names):
+        return None
+    Parameter = inspect.Parameter
+    positional = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+    return inspect.Signature(
+        [*positional, Parameter("weights", Parameter.KEYWORD_ONLY, default=None)]
+    )

@@ -1,0 +1,1 @@
+"""Rewriting a graph until a target supports every node of it."""

@@ -1,0 +1,1 @@
+"""The outputs. `protocol` says what a target is, and `registry` lists them."""

@@ -1,0 +1,81 @@
+"""The ONNX format."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from outjax.errors import Problem, UnsupportedOpError, UsageError
+from outjax.files.signature import METADATA_KEY, write_metadata
+from outjax.ir import Graph
+from outjax.ir.types import is_float
+from outjax.passes.pipeline import Backend, prepare
+from outjax.passes.tune import FOR_INTERPRETERS
+from outjax.system.isolation import isolated
+from outjax.targets.onnx import runner
+from outjax.targets.onnx.model import Assembler, store
+from outjax.targets.onnx.rules import support_at
+from outjax.targets.onnx.rules.table import BITCAST_OPSET
+from outjax.targets.onnx.writer import Body, Shared, standalone
+from outjax.targets.protocol import Function, Target, Written
+
+OPSETS = range(18, 27)
+_DEEPEST_NESTING = 30  # a subgraph is three messages deep, and protobuf reads a hundred
+
+
+def _refuse_signed_nan(function: Function) -> None:
+    """No operator before BitCast reads a NaN's sign, which decides where top_k ranks it."""
+    ranking = next((node for node in function.graph.walk() if node.op.name == "top_k"), None)
+    floats = (x for x in function.examples if ranking and is_float(x.dtype))
+    if ranking and any((np.isnan(x) & np.signbit(x)).any() for x in floats):
+        cause = "An example holds a negative NaN, which top_k ranks last and this opset cannot see."
+        remedy = f"Pass opset={BITCAST_OPSET}."
+        raise UnsupportedOpError.listing([Problem(cause, ranking.source, remedy)])
+
+
+def _refuse_deep_nesting(graph: Graph, depth: int = 0) -> None:
+    for node in graph.nodes:
+        if node.regions and depth == _DEEPEST_NESTING:
+            cause = f"Loops and branches nest over {depth} deep, which protobuf cannot read."
+            raise UnsupportedOpError(str(Problem(cause, node.source, "Use lax.switch or a loop.")))
+        for region in node.regions.values():
+            _refuse_deep_nesting(region, depth + 1)
+
+
+def _ports(function: Function) -> list[str]:
+    return [port.name for port in function.signature.inputs + function.signature.outputs]
+
+
+class OnnxTarget(Target):
+    def __init__(self, opset: int = 23) -> None:
+        if opset not in OPSETS:
+            raise UsageError(f"opset={opset!r} is not one of {OPSETS[0]} to {OPSETS[-1]}.")
+        self.opset = int(opset)
+        self.backend = Backend(support_at(self.opset), FOR_INTERPRETERS, channels_last=False)
+        self._uncalled: set[str] = set()
+
+    def write(self, functions: Sequence[Function], path: Path) -> Written:
+        main, *others = functions
+        self._uncalled = {function.name for function in others}
+        shared = Shared(self.backend.support, self.opset)
+        body = self._body(shared, main, functions)
+        uncalled = {
+            other.name: (self._body(shared, other, functions), _ports(other)) for other in others
+        }
+        assembler = Assembler(shared)
+        model = assembler.model(main.title or main.name, body, _ports(main), uncalled)
+        metadata = write_metadata({function.name: function.signature for function in functions})
+        model.metadata_props.add(key=METADATA_KEY, value=metadata)
+        return Written(assembler.operators, store(model, assembler.weights, path))
+
+    def _body(self, shared: Shared, function: Function, file: Sequence[Function]) -> Body:
+        if self.opset < BITCAST_OPSET:
+            _refuse_signed_nan(function)
+        _refuse_deep_nesting(function.graph)
+        graph = prepare(function.graph, self.backend, [other.graph for other in file])
+        return standalone(shared, graph, [port.name for port in function.signature.inputs])
+
+    def run(self, path: Path, function: Function, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        if function.name in self._uncalled:
+            return isolated(runner.run_function, path, function.name, inputs)
+        return isolated(runner.run_file, path, inputs)

@@ -1,0 +1,35 @@
+"""JAX's own answers, which every file is held to."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from outjax.frontend.mistakes import explained
+from outjax.system.progress import progress
+
+Arrays = Sequence[np.ndarray]
+
+
+def compiled(call: Any, inputs: Arrays) -> Callable[..., list[np.ndarray]]:
+    """`jax.jit(call)`, with the weights as arguments so that XLA does not copy them."""
+    cpu = jax.devices("cpu")[0]
+    with explained(), jax.default_device(cpu):
+        traced = jax.make_jaxpr(call)(*inputs)
+    run = jax.jit(call)
+    if sum(getattr(const, "nbytes", 0) for const in traced.consts) >= 1 << 24:
+        lifted = jax.jit(functools.partial(jax.core.eval_jaxpr, traced.jaxpr))
+        run = functools.partial(lifted, traced.consts)  # type: ignore[assignment]
+
+    def results(*arrays: Any) -> list[np.ndarray]:
+        waiting = progress("Waiting for JAX to compile and run the function", None)
+        with waiting, explained(), jax.default_device(cpu):
+            return [np.asarray(result) for result in run(*arrays)]
+
+    return results
+
+
+def run_in_jax(call: Any, inputs: Arrays) -> list[np.ndarray]:
+    return compiled(call, inputs)(*inputs)

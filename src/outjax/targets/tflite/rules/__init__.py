@@ -1,0 +1,18 @@
+"""The rules that write ops as LiteRT builtins. They list only the kernels that are exact."""
+
+from outjax.targets.tflite.rules import (  # noqa: F401 - each module adds its rules to the table
+    activations,
+    arithmetic,
+    control,
+    convolutions,
+    images,
+    indexing,
+    products,
+    reductions,
+    scans,
+    shapes,
+    workarounds,
+)
+from outjax.targets.tflite.rules.table import RULES
+
+__all__ = ["RULES"]
