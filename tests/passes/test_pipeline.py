@@ -44,7 +44,7 @@ def test_a_dump_finds_the_stage_that_broke_the_graph(tmp_path, monkeypatch):
 def test_a_savedmodel_has_the_recognised_ops(tmp_path, shapes):
     weights = normal(4, 5)
     report = outjax.export(
-        lambda x: mean_of_softmax(x @ weights)[None].mean(1),
+        lambda x: jax.nn.softmax(x @ weights).mean(),
         normal(3, 4),
         tmp_path / "m",
         format="savedmodel",

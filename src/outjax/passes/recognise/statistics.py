@@ -20,7 +20,7 @@ def _free_size(node: Node) -> object:
 
 @RULES.on(ops.mul, ops.div)
 def _mean(b: Builder, node: Node) -> Node | None:
-    total, scale = node.inputs
+    total, scale = kept_dims(node.inputs[0]), node.inputs[1]
     if total.op is not ops.reduce_sum or not is_float(node.dtype):
         return None
     [x], axes = total.inputs, total.attrs["axes"]
@@ -35,8 +35,8 @@ def _mean(b: Builder, node: Node) -> Node | None:
     if deviation is not None and deviation.op is ops.sub:
         values, centre = deviation.inputs
         if reduces(centre, ops.mean, values, axes):
-            return b(ops.variance, values, axes=axes, two_pass=True)
-    return b(ops.mean, x, axes=axes)
+            return reshaped(b, b(ops.variance, values, axes=axes, two_pass=True), node.shape)
+    return reshaped(b, b(ops.mean, x, axes=axes), node.shape)
 
 
 @RULES.on(ops.sub)
