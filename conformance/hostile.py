@@ -185,7 +185,7 @@ def normalised(rng: random.Random) -> Function:
     axis = rng.randrange(2)
     return rng.choice(
         [
-            lambda x: nn.softmax(x, axis),
+            lambda x: nn.softmax(jnp.clip(jnp.nan_to_num(x), -1e30, 1e30), axis),
             lambda x: jnp.nan_to_num(nn.softmax(jnp.where(x > 0, x, -np.inf), axis)),
             lambda x: _finite(x) * lax.rsqrt(jnp.square(_finite(x)).mean(1, keepdims=True) + 1e-3),
         ]

@@ -49,24 +49,12 @@ def _from_port(x: np.ndarray, kind: str) -> np.ndarray:
     return np.ascontiguousarray(x).view(f"c{2 * x.itemsize}")[..., 0] if kind == "complex" else x
 
 
-def _native(function: Callable[..., Any]) -> Callable[..., Arrays]:
-    """`outjax.jit` falls back on JAX, which would pass whatever the case."""
-    fast = outjax.jit(function)
-
-    def run(*arguments: Any) -> Arrays:
-        route, reason = fast.explain(*arguments)
-        if route != "native":
-            raise (RunError if reason.startswith("outjax failed") else UnsupportedOpError)(reason)
-        return leaves(fast(*arguments))
-
-    return run
-
-
 @contextlib.contextmanager
 def exported(target: str, case: Case, shapes: Any = None) -> Iterator[Callable[..., Arrays]]:
     """The case's function as a file written without a check, or under `outjax.jit`."""
     if target == "jit":
-        yield _native(case.function)
+        fast = outjax.jit(case.function, native=True)
+        yield lambda *arguments: leaves(fast(*arguments))
         return
     program = outjax.trace(case.function, case.arguments, shapes=shapes)
     [function] = program._functions

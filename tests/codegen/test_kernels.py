@@ -11,7 +11,7 @@ from tests.support import assert_same, normal
 
 
 def assert_native(fn, *args, tolerance=1e-5):
-    fast = outjax.jit(fn)
+    fast = outjax.jit(fn, native=True)
     explanation = fast.explain(*args)
     assert explanation.path == "native", explanation.reason
     assert_same(fast(*args), jax.jit(fn)(*args), tolerance)
@@ -44,7 +44,7 @@ def test_reductions_over_any_axes(shape):
 
 @pytest.mark.parametrize("shape", [(130_001, 1), (16_001, 8), (40_000, 3)])
 def test_long_sums_lose_little_to_rounding(shape):
-    fast, x = outjax.jit(lambda x: x.sum(0)), np.full(shape, 0.1, np.float32)
+    fast, x = outjax.jit(lambda x: x.sum(0), native=True), np.full(shape, 0.1, np.float32)
     assert fast.explain(x).path == "native"
     np.testing.assert_allclose(fast(x), x.sum(0, float), rtol=1e-5)
 

@@ -33,7 +33,7 @@ def samples(dtype):
 def test_error_is_a_few_units_in_the_last_place(name, dtype):
     x = samples(dtype)
     with jax.enable_x64(True), np.errstate(all="ignore"):
-        fast = outjax.jit(getattr(jnp, name))
+        fast = outjax.jit(getattr(jnp, name), native=True)
         assert fast.explain(x).path == "native"
         actual, exact = fast(x), getattr(np, name)(x.astype(np.longdouble)).astype(dtype)
     finite = np.isfinite(exact)

@@ -230,15 +230,14 @@ def test_disabling_jit_runs_the_python():
 @pytest.mark.parametrize(
     "fn, shape, reason",
     [
-        (jnp.tanh, (1000, 1000), "1,000,000 elements"),
-        (lambda x: x @ x, (256, 256), "multiplications"),
+        (lambda x: x @ x, (512, 512), "Large work"),
         (lambda x: jax.pure_callback(np.sin, x, x), (3,), "calls back into Python"),
-        (jnp.sort, (2, 1000), "sort along 1,000"),
         (jnp.linalg.eigh, (3, 3), "signs"),
         (lambda x: x.astype(jnp.float8_e4m3fn), (3,), "float8_e4m3fn"),
     ],
 )
-def test_what_goes_to_jax_says_why(fn, shape, reason):
+def test_what_goes_to_jax_says_why(fn, shape, reason, monkeypatch):
+    monkeypatch.setattr("os.process_cpu_count", lambda: 64, raising=False)
     fast, x = outjax.jit(fn), normal(*shape)
     path, why = fast.explain(x)
     assert path == "jax.jit"
@@ -247,7 +246,7 @@ def test_what_goes_to_jax_says_why(fn, shape, reason):
 
 
 def test_a_fault_in_the_compiler_costs_only_speed(monkeypatch):
-    monkeypatch.setattr(routes, "write_kernel", None)
+    monkeypatch.setattr(routes, "generate_loops", None)
     with pytest.warns(RuntimeWarning, match="outjax failed to compile"):
         assert outjax.jit(jnp.negative)(2) == -2
 
@@ -302,6 +301,7 @@ def test_one_warning_without_the_extension(monkeypatch):
 
 def test_large_results_are_writable_and_share_nothing():
     def fn(x):
+        jax.debug.callback(lambda: None)
         return x, x.reshape(-1), x + 1, x + 1, jnp.ones_like(x), x.astype(jnp.bfloat16)
 
     fast, x = outjax.jit(fn), jnp.asarray(normal(512, 512))

@@ -16,8 +16,7 @@ from jax import lax
 
 import outjax
 from outjax import ops
-from outjax.codegen.kernel import write_kernel
-from outjax.codegen.machine import assemble
+from outjax.codegen import Generator, generate_loops, native
 from outjax.dispatch import calling
 from outjax.frontend import trace_graph
 from outjax.ir import Type
@@ -39,8 +38,10 @@ def test_partial_ops_stay_in_bounds_without_their_guards(index):
     x, i = fenced[8:12], np.array(index, np.int32)
     types = [Type.of(x), Type.of(i)]
     graph = trace_graph(unguarded, types)
-    listing = write_kernel(graph, types, [node.type for node in graph.outputs])
-    code = assemble(listing.assembly)
+    machine = native.host().machine
+    plan = Generator(machine).plan(graph, types, [node.type for node in graph.outputs])
+    listing = generate_loops(plan, machine)
+    code = native.link(native.compile_program(listing))
     arguments = ((x.dtype, x.nbytes), (i.dtype, i.nbytes))
     results = tuple((node.dtype, node.shape) for node in graph.outputs)
     tree = jax.tree.structure([0] * len(results))

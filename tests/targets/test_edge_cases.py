@@ -14,8 +14,6 @@ from tests.support import assert_same
 def test_edge_case(name, target):
     fn, example, options = CASES[name]()
     other = options["other_args"]
-    if target == "jit" and other[0].size > 1 << 17:
-        pytest.skip("large work goes to jax.jit")
     with exported(target, Case(fn, example), options["dynamic"]) as run:
         for arguments in (example, other):
             assert_same(run(*arguments), jax.jit(fn)(*arguments))

@@ -1,1 +1,53 @@
-"""Native calls: loop code generation, and the dispatcher behind `outjax.jit`."""
+"""The code generator: graph -> kernels -> schedules -> loops -> a renderer's language."""
+
+from collections.abc import Sequence
+
+from outjax.codegen.blocking import Packed, pack_products
+from outjax.codegen.fusion import plan_kernels, support_for
+from outjax.codegen.fusion.region import Context, Region
+from outjax.codegen.kernels import Plan, format_steps
+from outjax.codegen.loops.ir import Buffer, Program
+from outjax.codegen.loops.memory import plan_memory
+from outjax.codegen.loops.printer import format_program
+from outjax.codegen.loops.pruning import prune
+from outjax.codegen.loops.verifier import verify_program
+from outjax.codegen.lower.program import lower_plan
+from outjax.codegen.machine import Machine
+from outjax.ir import Data, Graph, Type
+from outjax.ir.builder import collector_paused
+from outjax.ir.dump import dump
+from outjax.passes.pipeline import Backend
+from outjax.passes.tune import Tuning
+
+__all__ = ["Generator", "generate_loops"]
+
+
+class Generator:
+    """Plans the functions of one output, which share their weights."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        tunings = Tuning.BOUND_COUNTERS | Tuning.NARROW_TO_DEMAND | Tuning.FOLD_INTO_WEIGHTS
+        tunings |= Tuning(0) if machine.for_size else Tuning.HOIST_INVARIANTS | Tuning.UNROLL
+        self.backend = Backend(support_for(machine), tunings, channels_last=True)
+        self._weights: dict[Data, Buffer] = {}
+        self._packed: Packed = {}
+
+    @collector_paused()
+    def plan(self, prepared: Graph, arguments: Sequence[Type], results: Sequence[Type]) -> Plan:
+        """The types are those that the graph had before it was prepared."""
+        context = Context(self.backend.support, self.machine, self._weights)
+        plan = plan_kernels(prepared, arguments, results, context)
+        plan.steps = pack_products(plan.steps, self._packed, Region(context))
+        dump("kernels", lambda: format_steps(plan.steps), lambda: None)
+        return plan
+
+
+@collector_paused()
+def generate_loops(plan: Plan, machine: Machine) -> Program:
+    """`machine` may differ from the plan's in its vectors and caches."""
+    program = lower_plan(plan, machine)
+    prune(program)
+    plan_memory(program, machine)
+    dump("loops", lambda: format_program(program), lambda: verify_program(program))
+    return program

@@ -1,57 +1,38 @@
-"""The host processor, and turning LLVM assembly into code that it runs."""
+"""What schedules need to know of a processor."""
 
-import functools
-import itertools
-import threading
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
-from outjax.errors import Refusal, require
+import numpy as np
 
-ENTRY = "kernel"
+from outjax.ir.types import I32, I64
 
-_lock = threading.Lock()
-_library_numbers = itertools.count()
+# Threads that a kernel may use. Each has its own slice of the scratch memory that they write.
+_MOST_WORKERS = 16
 
 
-class Host(NamedTuple):
-    llvm: Any
-    target_machine: Any
-    linker: Any
-    is_x86: bool
-    vector_bytes: int
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    vector_bytes: int  # 0 without vectors
+    registers: int  # that hold a vector, or without vectors a float
+    has_fma: bool = True
+    shuffles_across: bool = True  # any permutation of one vector is cheap
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
+    index: np.dtype = I64
+    workers: int = _MOST_WORKERS
+    for_size: bool = False  # short code matters more than speed
+    has_libm: bool = True  # if not, only sin, cos, pow and fmod of doubles can be called
+
+    def lanes(self, itemsize: int) -> int:
+        """Narrower integers are held in lanes of four bytes."""
+        return max(1, self.vector_bytes // max(itemsize, 4))
 
 
-class MachineCode(NamedTuple):
-    address: int
-    library: Any  # unloads the code when it is collected
-
-
-@functools.cache
-def host() -> Host:
-    llvm = require("llvmlite.binding", "jit")
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
-    target_machine = llvm.Target.from_triple(triple).create_target_machine(
-        cpu=llvm.get_host_cpu_name(), features=features.flatten(), opt=1, jit=True
-    )
-    vector_bytes = 64 if features.get("avx512f") else 32 if features.get("avx") else 16
-    linker = llvm.create_lljit_compiler(suppress_errors=True)
-    return Host(llvm, target_machine, linker, triple.startswith("x86_64"), vector_bytes)
-
-
-def assemble(assembly: str) -> MachineCode:
-    """Loops arrive fused and vectorised, so LLVM's slow optimiser has nothing to add."""
-    with _lock:
-        llvm, target_machine, linker, *_ = host()
-        with llvm.create_context() as context, llvm.parse_assembly(assembly, context) as module:
-            module.triple = target_machine.triple
-            module.data_layout = str(target_machine.target_data)
-            module.verify()
-            image = target_machine.emit_object(module)
-        builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
-        try:
-            library = builder.export_symbol(ENTRY).link(linker, f"outjax{next(_library_numbers)}")
-        except RuntimeError as error:
-            raise Refusal(f"The kernel needs a routine that this process lacks: {error}") from None
-    return MachineCode(library[ENTRY], library)
+AVX512 = Machine("avx512", 64, 32, l2_bytes=1 << 20)
+AVX2 = Machine("avx2", 32, 16)
+SSE2 = Machine("sse2", 16, 16, has_fma=False)
+NEON = Machine("neon", 16, 32)
+SCALAR = Machine("scalar", 0, 16)
+CORTEX_M = Machine("cortex-m", 0, 16, index=I32, workers=1, for_size=True)
+WASM = Machine("wasm", 16, 16, has_fma=False, index=I32, workers=1, has_libm=False)

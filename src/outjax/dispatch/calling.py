@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from outjax.codegen.memory import SLOT_BYTES
+from outjax.codegen.render.llvm import SLOT_BYTES
 from outjax.dispatch.arguments import to_numpy
 from outjax.frontend import compat, private
 from outjax.frontend.importer import is_key

@@ -23,6 +23,7 @@ def jit(
     *,
     static_argnums: int | Iterable[int] | None = None,
     static_argnames: str | Iterable[str] | None = None,
+    native: bool = False,
 ) -> Any:
     """Compile a JAX function, as `jax.jit` does, for calls that take about a microsecond.
 
@@ -31,12 +32,12 @@ def jit(
     """
     if fn is None:
         return functools.partial(
-            jit, static_argnums=static_argnums, static_argnames=static_argnames
+            jit, static_argnums=static_argnums, static_argnames=static_argnames, native=native
         )
     if not callable(fn):
         raise ArgumentTypeError(f"outjax.jit takes a function, not a {type(fn).__name__}.")
     require("llvmlite", "jit")
-    function = _Function(fn, Statics.of(fn, static_argnums, static_argnames))
+    function = _Function(fn, Statics.of(fn, static_argnums, static_argnames), native)
     wrapper = functools.update_wrapper(function.dispatcher(), fn, updated=())
     vars(wrapper).update(explain=function.explain, __reduce_ex__=function.reduce)
     return wrapper
@@ -55,7 +56,7 @@ def _warn_of_slow_dispatch() -> None:
 class _Function:
     """A function's routes, one for each signature that JAX tells apart."""
 
-    def __init__(self, fn: Callable[..., Any], statics: Statics) -> None:
+    def __init__(self, fn: Callable[..., Any], statics: Statics, native: bool) -> None:
         # JAX hashes the function, which a module that holds arrays does not allow.
         @functools.wraps(fn, updated=())
         def hashable(*args: Any, **kwargs: Any) -> Any:
@@ -67,7 +68,7 @@ class _Function:
             )
         except (TypeError, ValueError) as error:
             raise UsageError(str(error)) from None
-        self._fn, self._statics = fn, statics
+        self._fn, self._statics, self._native = fn, statics, native
         self._routes: dict[tuple, Route] = {}
         self._lock = threading.RLock()
 
@@ -110,7 +111,9 @@ class _Function:
         if getattr(named, "explain", None) == self.explain:
             return self._fn.__qualname__
         positions, names = self._statics
-        return functools.partial(jit, static_argnums=positions, static_argnames=names), (self._fn,)
+        return functools.partial(
+            jit, static_argnums=positions, static_argnames=names, native=self._native
+        ), (self._fn,)
 
     def _call_jax(self, /, *args: Any, **kwargs: Any) -> Any:
         result = self._jitted(*args, **kwargs)
@@ -146,7 +149,7 @@ class _Function:
         traced = self._jitted.trace(*args, **kwargs)
         if len(traced.jaxpr.in_avals) != len(types):
             raise UsageError("The function closes over a tracer that outlived its transformation.")
-        return plan_route(traced.jaxpr, traced.out_tree)
+        return plan_route(traced.jaxpr, traced.out_tree, native=self._native)
 
 
 def _static_key(static: dict[int | str, Any]) -> frozenset:

@@ -54,10 +54,14 @@ def is_tame(node: Node, depth: int = 0) -> bool:
     return node.facts["tame"]
 
 
+def _is_part_of_variance(node: Node) -> bool:
+    """The mean of squares or the square of a mean, as in a norm whose definition is written out."""
+    return len({*node.inputs}) == 1 and {node.op, node.inputs[0].op} == {ops.mean, ops.mul}
+
+
 def _is_tame(node: Node, depth: int) -> bool:
     op = node.inputs[0].op if node.op is PART else node.op
-    is_norms_statistic = op is ops.mean and node.inputs[0].op is ops.mul
-    if op in LAYERS or is_norms_statistic or not is_float(node.dtype):
+    if op in LAYERS or _is_part_of_variance(node) or not is_float(node.dtype):
         return True
     if max(map(abs, value_range(node))) < _MODERATE:
         return True

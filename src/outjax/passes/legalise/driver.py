@@ -18,7 +18,7 @@ from outjax.ir.types import is_complex
 from outjax.passes.contractions import lower_einsum
 from outjax.passes.legalise import widen
 from outjax.passes.legalise.complex import split_complex
-from outjax.passes.legalise.empty import with_elements
+from outjax.passes.legalise.empty import lacks_elements, with_elements
 from outjax.passes.legalise.ranks import rank_strategies
 from outjax.passes.legalise.support import Support
 from outjax.passes.simplify import CANONICAL, LOCAL, constants
@@ -105,12 +105,16 @@ class _Legaliser:
                 self.refusals[_kind(node)] = refusal
             except InconclusiveDimensionOperation as error:
                 self.refusals[_kind(node)] = undecided_size(node.op.name, error)
+            except TypeError as error:  # a definition counted to a free size
+                if all(is_static(x.shape) for x in node.inputs):
+                    raise
+                self.refusals[_kind(node)] = undecided_size(node.op.name, error)
             return None
 
         return visit
 
     def _lower(self, b: Builder, node: Node) -> Replacement:
-        if self.support.needs_padding(node):
+        if lacks_elements(node):
             return with_elements(b, node)
         for condition, rule in self.support.lowerings.get(node.op, ()):
             if condition.objection(node) is None and (lowered := rule(b, node)) is not None:

@@ -92,6 +92,12 @@ NAN_IN_POOLS = Guard(
     lambda node, read: Edge.NAN in read[node] and may_be_nan(node.inputs[0]),
     _traced(_with_nan),
 )
+# For a kernel that gives numbers in a row that JAX fills with NaN.
+NAN_IN_SOFTMAX = Guard(
+    _on(ops.softmax),
+    lambda node, read: Edge.NAN in read[node],
+    lambda b, node: expand(b, node.op.compute, *node.inputs, **node.attrs),
+)
 
 
 def _computes_in_half(node: Node) -> bool:
@@ -171,3 +177,4 @@ def _in_steps(b: Builder, node: Node) -> Any:
 
 # For kernels that add one term after another. XLA adds in a tree.
 LONG_SUMS = Guard(_on(ops.reduce_sum, ops.mean, ops.variance, ops.cumsum), _sum_is_long, _in_steps)
+LONG_RUNNING_SUMS = LONG_SUMS._replace(concerns=_on(ops.cumsum))

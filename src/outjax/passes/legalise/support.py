@@ -80,8 +80,6 @@ class Support:
         # Must hold for every emitted node. A variant of a target narrows it.
         self.limit: Condition = base.limit if base else always
         self.guards: list[Guard] = [*base.guards] if base else []
-        # Whether kernels take an axis that turns out empty when the file runs.
-        self.takes_empty_axes: bool = base.takes_empty_axes if base else False
         if base:
             self.emitters.update({op: list(rules) for op, rules in base.emitters.items()})
             self.lowerings.update({op: list(rules) for op, rules in base.lowerings.items()})
@@ -119,14 +117,11 @@ class Support:
         return add
 
     def emitter(self, node: Node) -> Callable[..., Any] | None:
-        if self.limit.objection(node) is None and not self.needs_padding(node):
+        if self.limit.objection(node) is None and not lacks_elements(node):
             for condition, emit in self.emitters.get(node.op, ()):
                 if condition.objection(node) is None:
                     return emit
         return None
-
-    def needs_padding(self, node: Node) -> bool:
-        return not self.takes_empty_axes and lacks_elements(node)
 
     def objection(self, node: Node) -> str:
         """Why no `emits` rule accepts the node."""

@@ -11,6 +11,7 @@ from jax.extend.core import jaxpr_as_fun
 from outjax.errors import OutjaxError, Problem, TraceError, UsageError
 from outjax.frontend import import_jaxpr
 from outjax.frontend.gradients import pull_back, replaced
+from outjax.frontend.mistakes import faults_explained
 from outjax.frontend.sources import source_of_error
 from outjax.ir import Shape, sizes
 from outjax.ir.types import is_float
@@ -30,6 +31,7 @@ BACKEND = Backend(RULES, FOR_INTERPRETERS, channels_last=True)
 class Lowered:
     """A function of real arrays, ready to be called on tensors eagerly or in a graph."""
 
+    @faults_explained()
     def __init__(self, jaxpr: Any) -> None:
         self._jaxpr = jaxpr
         self.optimised = optimise(import_jaxpr(jaxpr))

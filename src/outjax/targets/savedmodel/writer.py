@@ -24,7 +24,12 @@ NUMBERS = (*INTEGERS, *HALVES, *FLOATS)
 STORABLE = (BOOL, *NUMBERS)
 
 RULES = Support("TensorFlow")
-RULES.guards += [guards.INFINITY_IN_POOLS, guards.NAN_IN_POOLS, guards.LONG_SUMS]
+RULES.guards += [
+    guards.INFINITY_IN_POOLS,
+    guards.NAN_IN_POOLS,
+    guards.NAN_IN_SOFTMAX,
+    guards.LONG_SUMS,
+]
 RULES.limit = requires(
     "a dtype that TensorFlow computes on",
     lambda node: all(type.dtype in STORABLE for x in (*node.inputs, node) for type in x.types),

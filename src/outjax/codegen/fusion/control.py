@@ -1,0 +1,89 @@
+"""Rules for branches and loops. Each array that they carry lives in one buffer."""
+
+from collections.abc import Sequence
+
+from outjax import ops
+from outjax.codegen import arrays
+from outjax.codegen.arrays import Array, Counter, View, is_same, item
+from outjax.codegen.fusion.region import Region
+from outjax.codegen.fusion.table import RULES
+from outjax.codegen.kernels import Branch, Loop, Repeat
+from outjax.ir import Node
+
+
+def _assign(region: Region, homes: Sequence[View], values: Sequence[Array]) -> None:
+    """Store all the values as if at once."""
+    moves, overwritten = [], set()
+    for home, value in zip(homes, values, strict=True):
+        if isinstance(value, View) and is_same(value, home):
+            continue
+        is_disturbed = any(
+            view.source in overwritten or (view.source is home.source and not is_same(view, home))
+            for view in value.views
+        )
+        moves.append((home, region.copy(value) if is_disturbed else value))
+        overwritten.add(home.source)
+    for home, value in moves:
+        region.store(home, value)
+
+
+def _enter_loop(
+    region: Region, operands: Sequence[Array], count: int
+) -> tuple[list[View], list[Array]]:
+    """Homes for the first `count` operands, and the others."""
+    homes, pending = [], [*operands[:count], *map(region.materialise, operands[count:])]
+    for _ in range(count):
+        home, pending = region.claim(pending[0], pending[1:])
+        homes.append(home)
+    return homes, pending
+
+
+@RULES.emits(ops.cond)
+def _emit_cond(region: Region, node: Node, condition: Array, *operands: Array) -> list[View]:
+    arguments: list[Array] = [*map(region.materialise, operands)]
+    sides = [node.attrs[name] for name in ("on_true", "on_false")]
+    homes: list[View] = []
+    for index, type in enumerate(node.types):
+        # An operand that one side only hands back is the home, and so is not copied there.
+        passed = [
+            side.inputs.index(y) for side in sides if (y := side.outputs[index]) in side.inputs
+        ]
+        if passed and all(arguments[passed[0]] is not home for home in homes):
+            [n, *_] = passed
+            home, [condition, *rest] = region.claim(
+                arguments[n], [condition, *arguments[:n], *arguments[n + 1 :]]
+            )
+            arguments = [*rest[:n], home, *rest[n:]]
+        else:
+            home = region.allocate(type)
+        homes.append(home)
+    inners = [region.inner([home.buffer for home in homes]) for _ in sides]
+    for inner, side in zip(inners, sides):
+        _assign(inner, homes, inner.run(side, arguments))
+    region.steps.append(Branch(arrays.reshape(condition, ()), *(inner.steps for inner in inners)))
+    return homes
+
+
+@RULES.emits(ops.while_loop)
+def _emit_while_loop(region: Region, node: Node, *operands: Array) -> list[View]:
+    homes, invariants = _enter_loop(region, operands, len(node.types))
+    test, body = region.inner(), region.inner([home.buffer for home in homes])
+    [flag] = test.run(node.attrs["condition"], [*homes, *invariants])
+    _assign(body, homes, body.run(node.attrs["body"], [*homes, *invariants]))
+    region.steps.append(Loop(test.steps, flag, body.steps))
+    return homes
+
+
+@RULES.emits(ops.scan)
+def _emit_scan(region: Region, node: Node, *operands: Array) -> list[View]:
+    carries, sequences = node.attrs["carries"], node.attrs["sequences"]
+    homes, others = _enter_loop(region, operands, carries)
+    stacks = [region.allocate(stack) for stack in node.types[carries:]]
+    counter, body = Counter(), region.inner([home.buffer for home in homes])
+    items = [item(xs, [counter]) for xs in others[:sequences]]
+    results = body.run(node.attrs["body"], [*homes, *items, *others[sequences:]])
+    for stack, y in zip(stacks, results[carries:]):
+        body.store(item(stack, [counter]), y)
+    _assign(body, homes, results[:carries])
+    region.steps.append(Repeat(counter, node.attrs["length"], body.steps))
+    return [*homes, *stacks]

@@ -1,0 +1,1 @@
+"""From kernels and their schedules to the loop IR."""

@@ -1,0 +1,1 @@
+"""Elementwise ops, written out as values of the loop IR."""

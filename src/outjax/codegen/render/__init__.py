@@ -1,0 +1,1 @@
+"""The loop IR in a language. Only these files know a spelling."""
