@@ -23,7 +23,7 @@ from outjax.errors import Refusal, RunError, UnsupportedOpError
 from outjax.system.isolation import isolated
 from outjax.targets.registry import FORMATS
 
-TARGETS = ("onnx", "tflite", "savedmodel", "jit")
+TARGETS = ("onnx", "tflite", "savedmodel", "c", "jit")
 _GRACE_SECONDS = 10
 
 

@@ -15,7 +15,7 @@ from outjax.exporting.report import Report
 
 _SAME_NAMES = (
     *("format", "quantize", "input_names", "output_names"),
-    *("opset", "runtime", "rtol", "atol"),
+    *("machine", "opset", "runtime", "rtol", "atol"),
 )
 
 

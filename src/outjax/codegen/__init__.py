@@ -13,6 +13,7 @@ from outjax.codegen.loops.pruning import prune
 from outjax.codegen.loops.verifier import verify_program
 from outjax.codegen.lower.program import lower_plan
 from outjax.codegen.machine import Machine
+from outjax.errors import Problem
 from outjax.ir import Data, Graph, Type
 from outjax.ir.builder import collector_paused
 from outjax.ir.dump import dump
@@ -32,12 +33,19 @@ class Generator:
         self.backend = Backend(support_for(machine), tunings, channels_last=True)
         self._weights: dict[Data, Buffer] = {}
         self._packed: Packed = {}
+        self.failures: list[Problem] = []  # the first has the code 1
 
     @collector_paused()
-    def plan(self, prepared: Graph, arguments: Sequence[Type], results: Sequence[Type]) -> Plan:
+    def plan(
+        self,
+        prepared: Graph,
+        arguments: Sequence[Type],
+        results: Sequence[Type],
+        constraints: Sequence[str] = (),
+    ) -> Plan:
         """The types are those that the graph had before it was prepared."""
-        context = Context(self.backend.support, self.machine, self._weights)
-        plan = plan_kernels(prepared, arguments, results, context)
+        context = Context(self.backend.support, self.machine, self._weights, self.failures)
+        plan = plan_kernels(prepared, arguments, results, constraints, context)
         plan.steps = pack_products(plan.steps, self._packed, Region(context))
         dump("kernels", lambda: format_steps(plan.steps), lambda: None)
         return plan

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from outjax.codegen.arrays import Array, Counter, Expr, Source, View
 from outjax.codegen.loops.ir import Buffer
-from outjax.errors import Problem
 from outjax.ir import Dim, Op, Shape
 from outjax.ir.sizes import estimated_size
 from outjax.ir.types import dtype_name
@@ -97,13 +96,12 @@ Step: TypeAlias = Kernel | Repeat | Loop | Branch | Failure
 
 @dataclass
 class Plan:
-    """A whole function. Failure `n` has the code `n + 1`."""
+    """A whole function."""
 
     steps: list[Step]
     inputs: Sequence[Buffer]
     outputs: Sequence[Buffer]
     sizes: Sequence[str]
-    failures: list[Problem] = field(default_factory=list)
 
 
 def arrays_of(kernel: Step) -> dict[str, Any]:

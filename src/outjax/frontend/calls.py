@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,6 @@ from outjax.frontend import compat
 from outjax.frontend.composites import marked_composite
 from outjax.frontend.importer import Importer, plain, rule
 from outjax.frontend.mistakes import explained
-from outjax.frontend.structure import nan_or_highest
 from outjax.ir import Node
 
 _being_defined: contextvars.ContextVar[tuple] = contextvars.ContextVar("defining", default=())
@@ -94,11 +94,14 @@ def _import_debug_print(b: Importer, *_: Node, **__: Any) -> list[Node]:
 
 
 @rule("pure_callback", "io_callback", keys=True)
-def _import_callback(b: Importer, *_: Node, **params: Any) -> list[Node]:
+def _import_callback(b: Importer, *operands: Node, **params: Any) -> list[Node]:
     function = compat.callback_function(params)
     if getattr(function, "__module__", None) == "equinox._errors":
-        _warn(b, "A file cannot raise: where equinox.error_if would, its values become NaN.")
-        return [b.filled(nan_or_highest(result.dtype), result) for result in b.results]
+        # The first callback raises. A second, for TPUs, takes its results and the index.
+        if len(operands) > 1:
+            return list(operands[:-1])
+        messages = tuple(map(str, inspect.getclosurevars(function).nonlocals["msgs"]))
+        return b.parts(b(ops.error, *operands, messages=messages, types=tuple(b.results)))
     name = getattr(function, "__name__", None)
     raise Refusal(
         f"{b.eqn.primitive.name} calls back into Python{f' ({name})' if name else ''},"

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array, core, lax
 
 from outjax import ops
 from outjax.frontend.importer import Importer, jax_rule, rule
 from outjax.ir import Dim, Node, Shape
 from outjax.ir.sizes import surely_le
-from outjax.ir.types import I32, is_float
+from outjax.ir.types import I32
 from outjax.ops.shapes import Axes
 
 
@@ -128,10 +127,3 @@ def _import_pad(
     sizes = tuple(low + length + high for length, (low, high) in zip(x.shape, edges))
     padded = ops.pad(x, value, padding=added)
     return ops.strided_slice(padded, starts=starts, sizes=sizes, strides=(1,) * x.ndim)
-
-
-def nan_or_highest(dtype: Any) -> Any:
-    """What stands in for a value that has none."""
-    if is_float(dtype) or dtype.kind == "c":
-        return jnp.nan
-    return True if dtype.kind == "b" else jnp.iinfo(dtype).max

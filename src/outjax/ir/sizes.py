@@ -104,6 +104,10 @@ class Requirement(NamedTuple):
     right: Any
     is_implied: bool = False  # by a size's being free, not by anything that the user wrote
 
+    def sides(self) -> Shape:
+        """Of a constraint, as sizes that know nothing of it."""
+        return tuple(jax.export.symbolic_shape(f"{self.left}, {self.right}"))
+
 
 def _constraint(text: str) -> Requirement:
     left, relation, right = (part.strip() for part in re.split("(>=|<=|==)", text))
@@ -122,6 +126,15 @@ def holds(constraint: str, variables: Mapping[str, int]) -> bool:
     )
 
 
+def constraints_on(constraints: Iterable[str], variables: Sequence[str]) -> list[Requirement]:
+    return [rule for rule in map(_constraint, constraints) if _is_about(rule, variables)]
+
+
+def tree(*parts: Any) -> list[Any]:
+    """An `Arithmetic` that gives sizes as JSON: `[operator, size, size]`."""
+    return list(parts)
+
+
 def requirements(
     shapes: Sequence[Shape], constraints: Iterable[str], names: Sequence[str]
 ) -> list[Requirement]:
@@ -137,7 +150,7 @@ def requirements(
             for axis, size in enumerate(shape)
             if is_symbolic(size) and (n, axis) not in defining
         ),
-        *(rule for rule in map(_constraint, constraints) if _is_about(rule, variables)),
+        *constraints_on(constraints, variables),
     ]
 
 

@@ -36,6 +36,13 @@ def is_complex(dtype: np.dtype) -> bool:
     return dtype.kind == "c"
 
 
+def nan_or_highest(dtype: Any) -> Any:
+    """What stands in for a value that has none."""
+    if is_float(dtype) or dtype.kind == "c":
+        return jnp.nan
+    return True if dtype.kind == "b" else jnp.iinfo(dtype).max
+
+
 def dtype_name(dtype: np.dtype) -> str:
     name = dtype.name
     for long, short in (("uint", "u"), ("int", "i"), ("float", "f"), ("complex", "c")):

@@ -58,6 +58,8 @@ def _format_of(path: Path) -> str:
         head = file.read(32)
     if not head:
         raise LoadError("the file is empty")
+    if path.suffix.lower() == ".c":
+        return "c"
     if head[4:8] == b"TFL3":
         return "tflite"
     for magic, kind in _OTHER_FILES.items():

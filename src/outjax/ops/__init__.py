@@ -15,7 +15,7 @@ from outjax.ops.activations import (
     softmax,
     softplus,
 )
-from outjax.ops.control import composite, cond, refused, scan, while_loop
+from outjax.ops.control import composite, cond, error, refused, scan, while_loop
 from outjax.ops.elementwise import (
     absolute,
     acos,
@@ -154,6 +154,7 @@ __all__ = [
     "eq",
     "erf",
     "erfc",
+    "error",
     "exp",
     "expm1",
     "floor",

@@ -8,7 +8,8 @@ from jax import Array, lax
 
 from outjax.errors import Refusal
 from outjax.ir import Dim, Graph, Trait, Type, evaluate
-from outjax.ops.declare import core_op
+from outjax.ir.types import nan_or_highest
+from outjax.ops.declare import core_op, defined_op
 from outjax.ops.indexing import dynamic_update_slice, lookup
 
 
@@ -89,6 +90,12 @@ def composite(
 @composite.define
 def _define_composite(*operands: Array, body: Graph, **_: Any) -> list[Array]:
     return evaluate(body, operands, staged=True)
+
+
+@defined_op(lambda *_, types, **__: list(types), controls=(0,))
+def error(index: Array, *, messages: tuple[str, ...], types: tuple[Type, ...]) -> list[Array]:
+    """Raises `messages[index]`. Where nothing can be raised, its values are NaN."""
+    return [jnp.full(shape, nan_or_highest(dtype), dtype) for shape, dtype in types]
 
 
 @core_op(lambda *_, types, **__: list(types))

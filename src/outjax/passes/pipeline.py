@@ -7,9 +7,12 @@
 With `OUTJAX_DUMP=folder`, the graph is verified and written there after each.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from outjax import ops
+from outjax.errors import Problem
 from outjax.ir import Graph, rewrite
 from outjax.ir.builder import collector_paused
 from outjax.ir.dump import dumped
@@ -51,11 +54,19 @@ def optimise(imported: Graph) -> Graph:
     return _run(dumped("import", imported), simplify=simplify, recognise=recognise)
 
 
+def _warn_of_lost_errors(graph: Graph, support: Support) -> None:
+    if ops.error not in support.emitters:
+        cause = "This format cannot raise: where equinox.error_if would, its values become NaN."
+        for source in {node.source for node in graph.walk() if node.op is ops.error}:
+            warnings.warn(str(Problem(cause, source)), stacklevel=2)
+
+
 def prepare(optimised: Graph, backend: Backend, beside: Sequence[Graph] = ()) -> Graph:
     """Leave only nodes that the target supports, in the forms that it runs best.
 
     `beside` holds the graphs of the same file, with which this one may share weights.
     """
+    _warn_of_lost_errors(optimised, backend.support)
     others = [other for other in beside if other is not optimised]
     while_expanding = layout_rules(backend.channels_last) + AFTER_EXPANSION
     return _run(

@@ -81,6 +81,14 @@ _FORMATS = (
         Lazy("savedmodel.loader.model:describe_savedmodel"),
         Lazy("savedmodel.loader.model:load_savedmodel"),
     ),
+    Format(
+        "c",
+        "C",
+        ".c",
+        Lazy("c.target:CTarget"),
+        Lazy("c.runner:opener"),
+        Lazy("c.runner:describe_c"),
+    ),
     Format("web", "a browser", None, Lazy("web.target:WebTarget")),
 )
 FORMATS = {format.name: format for format in _FORMATS}

@@ -9,6 +9,7 @@ import numpy as np
 
 from outjax.codegen.arrays import Array, Layout, View
 from outjax.codegen.fusion.epilogues import fuse_epilogues
+from outjax.codegen.fusion.failures import check_constraints
 from outjax.codegen.fusion.region import Context, Region
 from outjax.codegen.fusion.table import STORED
 from outjax.codegen.kernels import Plan
@@ -60,7 +61,11 @@ def _output(region: Region, values: Sequence[Array], type: Type) -> Buffer:
 
 
 def plan_kernels(
-    graph: Graph, arguments: Sequence[Type], results: Sequence[Type], context: Context
+    graph: Graph,
+    arguments: Sequence[Type],
+    results: Sequence[Type],
+    constraints: Sequence[str],
+    context: Context,
 ) -> Plan:
     """`graph` is legal, and the types are those that it had before legalisation."""
     for node in graph.outputs:
@@ -68,10 +73,11 @@ def plan_kernels(
             cause = f"{context.support.name} cannot hold {node.dtype}."
             raise UnsupportedOpError(str(Problem(cause, node.source, "Return a wider dtype.")))
     region = Region(context)
+    check_constraints(region, constraints, graph.size_variables)
     inputs = [_port(type, Storage.INPUT) for type in arguments]
     values = region.run(graph, [view for _, views in inputs for view in views])
     values = [region.copy(x) if _is_small(x) and _reads_input(x) else x for x in values]
     outputs = [_output(region, *pair) for pair in zip(_grouped(values, results), results)]
     buffers = [buffer for buffer, _ in inputs]
     steps = fuse_epilogues(region.steps)
-    return Plan(steps, buffers, outputs, graph.size_variables, context.failures)
+    return Plan(steps, buffers, outputs, graph.size_variables)

@@ -1,6 +1,7 @@
 """Rules for matrix products and convolutions, which are sums over products of views."""
 
 import itertools
+import math
 
 from outjax import ops
 from outjax.codegen import arrays
@@ -19,9 +20,7 @@ _numbers = dtypes(*NUMBERS)
 
 def _factor(region: Region, x: Array, order: list[int | None], shape: Shape) -> Array:
     """Weights that are decoded as they are read stay so. Other expressions are stored once."""
-    is_reused = len(order) > sum(
-        axis is not None and x.shape[axis] == n for axis, n in zip(order, shape)
-    ) + shape.count(1)
+    is_reused = math.prod(shape) != math.prod(x.shape)
     is_weights = all(view.is_weight for view in x.views)
     return arrays.permute(
         region.materialise(x) if is_reused and not is_weights else x, order, shape

@@ -3,7 +3,7 @@
 import collections
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from outjax.codegen import arrays
@@ -46,7 +46,7 @@ class Context:
     support: Support
     machine: Machine
     weights: dict[Data, Buffer]
-    failures: list[Problem] = field(default_factory=list)
+    failures: list[Problem]
 
 
 class Region:

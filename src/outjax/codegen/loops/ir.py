@@ -45,7 +45,6 @@ class Buffer:
     storage: Storage = Storage.SCRATCH
     data: np.ndarray | None = None  # a weight's elements, in any shape
     name: str = ""
-    offset: Dim = 0  # of a scratch buffer, in bytes, once memory is planned
 
     @property
     def nbytes(self) -> Dim:
@@ -218,6 +217,7 @@ class Program:
     sizes: Sequence[str]  # the free ones
     index: np.dtype
     scratch_bytes: Dim = 0
+    offsets: dict[Buffer, Dim] = field(default_factory=dict)  # of scratch buffers, in bytes
 
     def functions(self) -> list[Function]:
         """Each after those that it calls."""

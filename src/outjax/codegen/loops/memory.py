@@ -67,11 +67,11 @@ def lifetimes(program: Program) -> dict[Buffer, Lifetime]:
     return found
 
 
-def _aligned(nbytes: Dim, alignment: int = ALIGNMENT) -> Dim:
+def aligned(nbytes: Dim, alignment: int = ALIGNMENT) -> Dim:
     return (nbytes + alignment - 1) // alignment * alignment
 
 
-def _pack_fixed(lives: dict[Buffer, Lifetime], widest: int) -> int:
+def _pack_fixed(lives: dict[Buffer, Lifetime], widest: int, offsets: dict[Buffer, Dim]) -> int:
     """Each takes the lowest place that is free all its life."""
     taken: list[tuple[int, int, int]] = []  # start, end and last use, by start
     total = 0
@@ -82,8 +82,8 @@ def _pack_fixed(lives: dict[Buffer, Lifetime], widest: int) -> int:
         for start, end, _ in taken:
             if offset + buffer.nbytes <= start:
                 break
-            offset = max(offset, _aligned(end, alignment))
-        buffer.offset = offset
+            offset = max(offset, aligned(end, alignment))
+        offsets[buffer] = offset
         bisect.insort(taken, (offset, offset + buffer.nbytes, life.last))
         total = max(total, offset + buffer.nbytes)
     return total
@@ -93,20 +93,23 @@ def plan_memory(program: Program, machine: Machine) -> None:
     """Buffers of a free size come last, and share a place only with those of the same size."""
     lives = {x: life for x, life in lifetimes(program).items() if x.storage is Storage.SCRATCH}
     free = {x: lives.pop(x) for x in [*lives] if is_symbolic(x.size)}
-    total: Dim = _pack_fixed(lives, max(machine.vector_bytes, 8))
-    total = _aligned(total) if free else total
+    offsets = program.offsets
+    total: Dim = _pack_fixed(lives, max(machine.vector_bytes, 8), offsets)
+    total = aligned(total) if free else total
     places: dict[Dim, dict[Dim, int]] = {}  # by size: the offset of each, and its last use
     for buffer, life in sorted(free.items(), key=lambda entry: entry[1].first):
         alike = places.setdefault(buffer.nbytes, {})
-        buffer.offset = next((at for at, last in alike.items() if last < life.first), total)
-        if buffer.offset not in alike:
-            total += _aligned(buffer.nbytes)
-        alike[buffer.offset] = life.last
+        offsets[buffer] = next((at for at, last in alike.items() if last < life.first), total)
+        if offsets[buffer] not in alike:
+            total += aligned(buffer.nbytes)
+        alike[offsets[buffer]] = life.last
     program.scratch_bytes = total
     for function in program.functions() if free else ():
         b = Builder(machine)
         used = dict.fromkeys(x for statement in walk(function.body) for x in buffers_of(statement))
-        function.offsets = {x: b.value(b.size(x.offset)) for x in used if is_symbolic(x.offset)}
+        function.offsets = {
+            x: b.value(b.size(offsets[x])) for x in used if is_symbolic(offsets.get(x, 0))
+        }
         function.body.statements[:0] = b.scope.statements
 
 

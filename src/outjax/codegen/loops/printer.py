@@ -11,7 +11,6 @@ from outjax.codegen.loops.ir import (
     If,
     Prefetch,
     Program,
-    Storage,
     Store,
     Value,
     While,
@@ -20,12 +19,13 @@ from outjax.ir.types import dtype_name
 
 
 class _Printer:
-    def __init__(self) -> None:
+    def __init__(self, program: Program) -> None:
+        self._offsets = program.offsets
         self._names: dict[Value | Buffer, str] = {}
 
     def name(self, x: Value | Buffer) -> str:
         if isinstance(x, Buffer):
-            where = f"@{x.offset}" if x.storage is Storage.SCRATCH else ""
+            where = f"@{self._offsets[x]}" if x in self._offsets else ""
             return self._names.setdefault(x, x.name or f"b{len(self._names)}{where}")
         if x.op == "constant":
             return str(x.attr.tolist())
@@ -76,7 +76,7 @@ class _Printer:
 
 
 def format_program(program: Program) -> str:
-    printer = _Printer()
+    printer = _Printer(program)
     lines = [f"scratch: {program.scratch_bytes} bytes"]
     for function in program.functions():
         lines += ["", f"{function.name}({printer.names([*function.buffers, *function.values])}):"]

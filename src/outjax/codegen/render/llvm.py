@@ -153,7 +153,7 @@ class _Writer:
                 f"getelementptr i8, ptr %scratch, {self.typed(self.offsets[buffer])}"
             )
         elif buffer.storage is Storage.SCRATCH:
-            place = f"getelementptr i8, ptr %scratch, i64 {buffer.offset}"
+            place = f"getelementptr i8, ptr %scratch, i64 {self.module.offsets[buffer]}"
             pointer = self.compute(place, self.prologue)
         else:
             pointer = self.slot(self.module.slots[buffer])
@@ -350,6 +350,7 @@ class _Module:
         self.weights, self.declarations = weights, dict[str, None]()
         ports: list[Buffer | str] = [*program.inputs, *program.outputs, *program.sizes]
         self.slots = {port: slot for slot, port in enumerate(ports)}
+        self.offsets = program.offsets
         self.failing = program.failing_functions()
 
     def function(self, function: Function) -> list[str]:

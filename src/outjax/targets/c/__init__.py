@@ -1,0 +1,1 @@
+"""The C format: a source file and its header, which need no runtime."""
