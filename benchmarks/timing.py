@@ -1,8 +1,15 @@
 """Timing rivals fairly on a noisy machine."""
 
+import os
 import random
 import statistics
 import time
+
+
+def on_cores(count=1):
+    """Keep this process, and the threads that it starts from now on, to this many cores."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-count:])
 
 
 def _seconds_per_call(call, count):
