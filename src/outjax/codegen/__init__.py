@@ -17,7 +17,7 @@ from outjax.errors import Problem
 from outjax.ir import Data, Graph, Type
 from outjax.ir.builder import collector_paused
 from outjax.ir.dump import dump
-from outjax.passes.pipeline import Backend
+from outjax.passes.pipeline import Backend, prepare
 from outjax.passes.tune import Tuning
 
 __all__ = ["Generator", "generate_loops"]
@@ -49,6 +49,14 @@ class Generator:
         plan.steps = pack_products(plan.steps, self._packed, Region(context))
         dump("kernels", lambda: format_steps(plan.steps), lambda: None)
         return plan
+
+    def plan_function(
+        self, optimised: Graph, beside: Sequence[Graph], constraints: Sequence[str]
+    ) -> Plan:
+        """`beside` holds the graphs of the same file."""
+        sides = optimised.inputs, optimised.outputs
+        arguments, results = ([x.type for x in side] for side in sides)
+        return self.plan(prepare(optimised, self.backend, beside), arguments, results, constraints)
 
 
 @collector_paused()

@@ -19,7 +19,6 @@ from outjax.codegen.loops.memory import ALIGNMENT, aligned, may_share
 from outjax.errors import UsageError
 from outjax.files.signature import MAIN, write_metadata
 from outjax.ir import Dim, sizes
-from outjax.passes.pipeline import prepare
 from outjax.system.isolation import isolated
 from outjax.system.progress import progress
 from outjax.targets.c import runner
@@ -65,7 +64,9 @@ class CTarget(Target):
         name = function_name(path.stem)
         generator, graphs = Generator(self._machines[0]), [f.graph for f in functions]
         with progress("Generating code", None):
-            plans = [_plan(generator, function, graphs) for function in functions]
+            plans = [
+                generator.plan_function(f.graph, graphs, f.signature.constraints) for f in functions
+            ]
             variants = self._variants(plans)
         entries: list[Entry] = []
         for n, (function, plan) in enumerate(zip(functions, plans)):
@@ -134,13 +135,6 @@ class CTarget(Target):
     def run(self, path: Path, function: Function, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         runner.find_compiler()
         return isolated(runner.run, path, function.name, inputs)
-
-
-def _plan(generator: Generator, function: Function, file: Sequence[Any]) -> Plan:
-    graph = function.graph
-    arguments, results = ([x.type for x in side] for side in (graph.inputs, graph.outputs))
-    prepared = prepare(graph, generator.backend, file)
-    return generator.plan(prepared, arguments, results, function.signature.constraints)
 
 
 def _scratch_bytes(programs: Sequence[Program]) -> Dim:
