@@ -93,8 +93,8 @@ def main():
             for (name, (seconds, facts)), gain in zip(measured.items(), gains(rival))
         ]
         summary = (
-            f"{rival} is {statistics.geometric_mean(gains(rival)):.1f} times as fast as `jax.jit` in"
-            f" the geometric mean, {statistics.median(gains(rival)):.1f} in the median, and"
+            f"{rival} is {statistics.geometric_mean(gains(rival)):.1f} times as fast as `jax.jit`"
+            f" in the geometric mean, {statistics.median(gains(rival)):.1f} in the median, and"
             f" {min(gains(rival)):.1f} at the least."
         )
         return f"{table(['Program', rival, 'Gain', *others, *extra], rows)}\n\n{summary}"

@@ -144,8 +144,9 @@ class Definitions:
                 32: "_mm256_loadu_si256((const __m256i *)(p))",
                 16: "_mm_loadu_si128((const __m128i *)(p))",
             }
-            word = self.memory_type(np.dtype(f"i{min(nbytes, 8)}"), 1)
-            load = loads.get(nbytes, f"_mm_cvtsi{8 * nbytes}_si128(*(const {word} *)(p))")
+            load = loads.get(
+                nbytes, f"_mm_cvtsi{8 * nbytes}_si128((int{8 * nbytes}_t)*(const {narrow} *)(p))"
+            )
             extend = (
                 f"{prefix}_cvtep{'i' if stored.kind == 'i' else 'u'}{8 * stored.itemsize}_epi32"
             )
