@@ -3,16 +3,19 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from outjax.errors import UsageError
 from outjax.exporting.check import Checker
 from outjax.exporting.report import Report
-from outjax.exporting.tracing import port_arrays, trace_function, with_its_gradient
+from outjax.exporting.state import find_state, to_check, with_state
+from outjax.exporting.tracing import Tracer, port_arrays, with_its_gradient
 from outjax.files.signature import MAIN
 from outjax.files.storage import size_on_disk, staged
 from outjax.frontend.mistakes import faults_explained
+from outjax.frontend.state import Model
 from outjax.ir import Trait, format_graph
 from outjax.passes.recognise import near_misses
 from outjax.targets.protocol import Function, Target
@@ -24,8 +27,8 @@ Traceable = Callable[..., Any] | Mapping[str, Callable[..., Any]]
 class Program:
     """A traced function, made by `outjax.trace`. Print it to see its ops."""
 
-    def __init__(self, functions: Sequence[Function]) -> None:
-        self._functions = list(functions)
+    def __init__(self, functions: Sequence[Function], notes: Sequence[str] = ()) -> None:
+        self._functions, self._notes = list(functions), list(notes)
 
     def __repr__(self) -> str:
         return "\n\n".join(
@@ -66,6 +69,9 @@ class Program:
         target = chosen.make_target(options)
         if len(self._functions) > 1 and not target.holds_several_functions:
             raise UsageError(f"The {format} format holds one function. Export each on its own.")
+        if functions[0].state_is_internal and (not target.holds_state or with_gradient):
+            what = "A gradient" if target.holds_state else f"The {format} format"
+            raise UsageError(f'{what} cannot keep state inside the file. Pass state="ports".')
         if quantize is not None or calibration is not None:
             from outjax.exporting.quantize import check_options
 
@@ -75,12 +81,13 @@ class Program:
         with staged(path.resolve()) as draft:
             written = target.write(functions, draft)
             checker = Checker(target, draft, rtol, atol)
-            error, share = max(map(checker.check, functions)) if check else None, None
+            cases = [case for f in functions for case in to_check(f)] if check else []
+            error, share = max(map(checker.check, cases), default=None), None
             if quantize is not None:
                 from outjax.exporting.quantize import quantize_file
 
                 written = quantize_file(draft, format, functions, quantize, calibration)
-                error, share = checker.measure(functions) if check else (None, None)
+                error, share = checker.measure(cases) if check else (None, None)
             size = size_on_disk(draft.parent)
         graphs = written.graphs or [function.graph for function in self._functions]
         nodes = [node for graph in graphs for node in graph.walk() if node.op.has(Trait.HIGH_LEVEL)]
@@ -89,17 +96,17 @@ class Program:
             format=format,
             size=size,
             error=share if error is None else error,
-            signatures={function.name: function.signature for function in functions},
+            signatures={function.name: function.stored_signature for function in functions},
             high_level_ops=Counter(node.attrs.get("name", node.op.name) for node in nodes),
             operators=written.operators,
             near_misses=[miss for graph in graphs for miss in near_misses(graph)],
             unused_inputs=[
                 port.name
                 for function, graph in zip(self._functions, graphs)
-                for port, node in zip(function.signature.inputs, graph.inputs)
+                for port, node in zip(function.stored_signature.inputs, graph.inputs)
                 if not graph.uses[node]
             ],
-            notes=written.notes,
+            notes=[*self._notes, *written.notes],
             differing=share,
         )
 
@@ -107,7 +114,8 @@ class Program:
         """Calibration data as arrays in port order: a list of samples, or one for each function."""
 
         def flattened(function: Function, samples: Iterable[Any]) -> list[Any]:
-            return [port_arrays(function, sample, "A calibration sample") for sample in samples]
+            arrays = (port_arrays(function, sample, "A calibration sample") for sample in samples)
+            return with_state(function, arrays)
 
         if calibration is None:
             return None
@@ -145,31 +153,42 @@ def trace(
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     keep_unused: bool = True,
+    state: str | None = None,
 ) -> Program:
     """Trace `fn` on example arguments. Arrays that it closes over become weights.
 
     `shapes` frees sizes, with one entry for each argument, such as `"b, 224, 224, 3"`. For a file
     with several functions, `fn` and `args` are dicts by name, as may be `shapes` and the names.
+    `state` is for a model that changes its own variables: "ports" makes them the last inputs and
+    outputs, and "internal" keeps them inside the file.
     """
+    if state not in (None, "ports", "internal"):
+        raise UsageError(f'state={state!r} is neither "ports" nor "internal".')
     constraints = (constraints,) if isinstance(constraints, str) else tuple(constraints)
     options: dict[str, Any] = {
         "shapes": shapes,
         "input_names": input_names,
         "output_names": output_names,
     }
-    shared: dict[str, Any] = {"constraints": constraints, "keep_unused": keep_unused}
+    shared: dict[str, Any] = {"constraints": constraints, "has_state": state is not None}
     if not isinstance(fn, Mapping):
-        return Program([trace_function(MAIN, fn, args, **options, **shared)])
-    if not fn or not all(isinstance(name, str) and name.isidentifier() for name in fn):
+        tracers = {MAIN: Tracer(fn, args, **options, **shared)}
+    elif not fn or not all(isinstance(name, str) and name.isidentifier() for name in fn):
         raise UsageError('Several functions are given by name, as in {"encode": f, "decode": g}.')
-    args = _for_each(list(fn), args, "args")
-    functions = []
-    for name, function in fn.items():
-        own: dict[str, Any] = {
-            k: v.get(name) if isinstance(v, Mapping) else v for k, v in options.items()
-        }
-        functions.append(trace_function(name, function, args[name], **own, **shared))
-    return Program(functions)
+    else:
+        args, tracers = _for_each(list(fn), args, "args"), {}
+        for name, function in fn.items():
+            own: dict[str, Any] = {
+                k: v.get(name) if isinstance(v, Mapping) else v for k, v in options.items()
+            }
+            tracers[name] = Tracer(function, args[name], **own, **shared)
+    model = Model.behind([root for x in tracers.values() for root in x.roots], state is not None)
+    variables = find_state(model, list(tracers.values()), state is not None)
+    functions = [x.function(name, model, variables, keep_unused) for name, x in tracers.items()]
+    if variables and state == "internal":
+        functions = [replace(function, state_is_internal=True) for function in functions]
+    nothing = "No variable of the model changes, so the file has no state."
+    return Program(functions, [nothing] if state and not variables else [])
 
 
 def export(
@@ -184,6 +203,7 @@ def export(
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     keep_unused: bool = True,
+    state: str | None = None,
     **options: Any,
 ) -> Report:
     """Write `fn` to a file that gives JAX's answers: `trace` and then `Program.save`."""
@@ -196,5 +216,6 @@ def export(
         input_names=input_names,
         output_names=output_names,
         keep_unused=keep_unused,
+        state=state,
     )
     return program.save(path, format=format, check=check, **options)

@@ -1,13 +1,18 @@
 """What a file looks like from outside, and the JSON metadata that records it."""
 
+import base64
 import json
+import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
+
+import ml_dtypes  # noqa: F401 - so that NumPy knows bfloat16 by name
+import numpy as np
 
 from outjax.errors import OutjaxError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which brought state; a file without any has version 1
 METADATA_KEY = "outjax"
 MAIN = "serving_default"  # the name of a file's only function
 
@@ -24,6 +29,27 @@ class Port:
 
     def __str__(self) -> str:
         return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class StateVariable:
+    """An array that one call hands to the next."""
+
+    port: Port  # as an input
+    next_name: str  # of the output
+    # Little-endian and row-major, in Base64. A single element stands for them all.
+    initial: str
+
+    @classmethod
+    def of(cls, port: Port, next_name: str, value: np.ndarray) -> "StateVariable":
+        data, first = value.tobytes(), value.ravel()[:1].tobytes()
+        uniform = data == first * value.size
+        return cls(port, next_name, base64.b64encode(first if uniform else data).decode())
+
+    def initial_value(self) -> np.ndarray:
+        shape: Any = self.port.shape
+        elements = np.frombuffer(base64.b64decode(self.initial), self.port.dtype)
+        return np.broadcast_to(elements, math.prod(shape)).reshape(shape)
 
 
 @dataclass(frozen=True)
@@ -44,16 +70,55 @@ class Signature:
     # The function in the same file that holds the VJP. It takes the inputs and then a cotangent
     # for each float output, and gives a cotangent for each float input.
     gradient: str | None = None
+    state: tuple[StateVariable, ...] = ()
+    # Otherwise it is the last inputs and outputs: a dict after the arguments and after the result.
+    state_is_internal: bool = False
+
+    def with_state_as_ports(self) -> "Signature":
+        if not self.state_is_internal:
+            return self
+        ports = [variable.port for variable in self.state]
+
+        def tree(start: int) -> Any:
+            return {"dict": [[port.name, n] for n, port in enumerate(ports, start)]}
+
+        return replace(
+            self,
+            inputs=(*self.inputs, *ports),
+            outputs=(*self.outputs, *(replace(v.port, name=v.next_name) for v in self.state)),
+            input_tree={"tuple": [*self.input_tree["tuple"], tree(len(self.inputs))]},
+            output_tree={"tuple": [self.output_tree, tree(len(self.outputs))]},
+            state_is_internal=False,
+        )
+
+    def with_state_inside(self) -> "Signature":
+        """The reverse of `with_state_as_ports`."""
+        return replace(
+            self,
+            inputs=self.inputs[: -len(self.state)],
+            outputs=self.outputs[: -len(self.state)],
+            input_tree={"tuple": self.input_tree["tuple"][:-1]},
+            output_tree=self.output_tree["tuple"][0],
+            state_is_internal=True,
+        )
 
 
 def write_metadata(signatures: Mapping[str, Signature]) -> str:
     functions = {name: asdict(signature) for name, signature in signatures.items()}
-    return json.dumps({"format_version": FORMAT_VERSION, "functions": functions})
+    has_state = any(signature.state for signature in signatures.values())
+    for fields in () if has_state else functions.values():
+        del fields["state"], fields["state_is_internal"]
+    return json.dumps({"format_version": 2 if has_state else 1, "functions": functions})
 
 
 def read_metadata(text: str | bytes) -> dict[str, Signature]:
-    def ports(entries: list[dict[str, Any]]) -> tuple[Port, ...]:
-        return tuple(Port(**{**entry, "shape": tuple(entry["shape"])}) for entry in entries)
+    def port(entry: dict[str, Any]) -> Port:
+        return Port(**{**entry, "shape": tuple(entry["shape"])})
+
+    def variable(entry: dict[str, Any]) -> StateVariable:
+        found = StateVariable(port(entry["port"]), entry["next_name"], entry["initial"])
+        found.initial_value()
+        return found
 
     try:
         metadata = json.loads(text)
@@ -64,12 +129,14 @@ def read_metadata(text: str | bytes) -> dict[str, Signature]:
             )
         return {
             name: Signature(
-                ports(entry["inputs"]),
-                ports(entry["outputs"]),
+                tuple(map(port, entry["inputs"])),
+                tuple(map(port, entry["outputs"])),
                 entry["input_tree"],
                 entry["output_tree"],
                 tuple(entry["constraints"]),
                 entry["gradient"],
+                tuple(map(variable, entry.get("state", ()))),
+                entry.get("state_is_internal", False),
             )
             for name, entry in metadata["functions"].items()
         }

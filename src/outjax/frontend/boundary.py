@@ -100,15 +100,15 @@ def _key_name(key: Any) -> str:
     return str(next(getattr(key, f) for f in ("key", "name", "idx") if hasattr(key, f)))
 
 
-def _joined(*parts: str) -> str:
+def joined(*parts: str) -> str:
     return re.sub(r"[^A-Za-z0-9_]+", "_", "_".join(parts)).strip("_") or "value"
 
 
-def _path_names(path: Sequence[Any]) -> list[str]:
+def path_names(path: Sequence[Any]) -> list[str]:
     return [_key_name(key) for key in path]
 
 
-def _parameter_names(function: Callable[..., Any]) -> Iterator[str]:
+def parameter_names(function: Callable[..., Any]) -> Iterator[str]:
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
@@ -119,18 +119,18 @@ def _parameter_names(function: Callable[..., Any]) -> Iterator[str]:
     yield from (f"{rest}_{n}" for n in itertools.count())
 
 
-def input_names(function: Callable[..., Any], args: tuple) -> list[str]:
+def input_names(parameters: Sequence[str], args: tuple) -> list[str]:
     return [
-        _joined(parameter, *_path_names(path))
-        for parameter, argument in zip(_parameter_names(function), args)
+        joined(parameter, *path_names(path))
+        for parameter, argument in zip(parameters, args)
         for path, _ in jax.tree.leaves_with_path(argument)
     ]
 
 
 def output_names(result: Any) -> list[str]:
-    paths = [_path_names(path) for path, _ in jax.tree.leaves_with_path(result)]
+    paths = [path_names(path) for path, _ in jax.tree.leaves_with_path(result)]
     return [
-        _joined(*path) if path and not path[0][:1].isdigit() else _joined("output", *path)
+        joined(*path) if path and not path[0][:1].isdigit() else joined("output", *path)
         for path in paths
     ]
 

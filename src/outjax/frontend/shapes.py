@@ -14,19 +14,25 @@ def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:300]
 
 
-def specs_by_leaf(shapes: Any, args: tuple) -> list[str | None]:
-    """One spec for each leaf of the arguments."""
+def one_for_each(shapes: Any, args: tuple) -> tuple:
+    """One entry for each argument."""
     if isinstance(shapes, str | dict) and len(args) == 1:
         shapes = (shapes,)
     if shapes is None:
         shapes = (None,) * len(args)
     if not isinstance(shapes, tuple | list) or len(shapes) != len(args):
         raise UsageError(f"shapes={shapes!r} needs one entry for each of {len(args)} arguments.")
+    return tuple(shapes)
+
+
+def specs_by_leaf(shapes: Any, args: tuple) -> list[str | None]:
+    """One spec for each leaf of the arguments."""
+    shapes = one_for_each(shapes, args)
     specs: list[Any] = []
     try:
         jax.tree.map(
             lambda spec, subtree: specs.extend([spec] * len(jax.tree.leaves(subtree))),
-            tuple(shapes),
+            shapes,
             args,
             is_leaf=lambda spec: spec is None,
         )

@@ -18,7 +18,7 @@ _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     _, installed, rest = file.rpartition("-packages" + os.sep)
     if file.startswith((_OWN_FOLDER, "<frozen")):
         return False
@@ -39,7 +39,7 @@ def source_of(eqn: Any) -> Source | None:
         # JAX caches traces, so frames beyond the start of this one may be of an earlier call.
         if code.co_name.startswith("trace_to_jaxpr"):
             break
-        if _is_users(code.co_filename):
+        if is_users(code.co_filename):
             return _source_at(code, code.co_filename, offset)
     return None
 
@@ -47,6 +47,6 @@ def source_of(eqn: Any) -> Source | None:
 def source_of_error(error: BaseException) -> Source | None:
     """The user's innermost line below the frame that caught the error."""
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if _is_users(frame.f_code.co_filename):
+        if is_users(frame.f_code.co_filename):
             return Source(frame.f_code.co_filename, line, frame.f_code.co_name)
     return None

@@ -90,6 +90,11 @@ def flatten_inputs(
             raise UsageError(f"The input {name!r} was given twice.")
         found[names.index(name)] = argument
     if missing := [name for index, name in enumerate(names) if index not in found]:
+        if missing == [variable.port.name for variable in signature.state]:
+            raise UsageError(
+                "It has state. Call it as `result, state = f(*inputs, state)`, with"
+                " `f.initial_state` at first."
+            )
         raise UsageError(f"No value was given for {', '.join(missing)}. {listing}")
     return [_to_port(found[index], port) for index, port in enumerate(signature.inputs)]
 
@@ -122,7 +127,7 @@ def _record_class(name: str, fields: tuple[str, ...]) -> Any:
     return collections.namedtuple(name if is_name(name) else "Record", fields)
 
 
-def _from_port(value: Value, port: Port) -> jax.Array:
+def from_port(value: Value, port: Port) -> jax.Array:
     x = to_jax(value)
     if port.dtype not in (ANY_TYPE, x.dtype.name):
         x = x.astype(canonical(port.dtype))
@@ -133,7 +138,7 @@ def _from_port(value: Value, port: Port) -> jax.Array:
 
 def build_outputs(signature: Signature, values: Sequence[Value]) -> Any:
     """The result pytree. No class is imported: a named tuple or a dict stands in for each."""
-    leaves = [_from_port(*pair) for pair in zip(values, signature.outputs, strict=True)]
+    leaves = [from_port(*pair) for pair in zip(values, signature.outputs, strict=True)]
 
     def build(tree: Any) -> Any:
         if not isinstance(tree, dict):

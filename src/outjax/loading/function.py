@@ -94,7 +94,9 @@ class LoadedFunction:
     """A model file as a JAX function.
 
     Call it with the file's inputs, by position or by name. `weights=` takes a replacement for
-    `self.weights`, and `self.signatures` holds each function of a file that has several.
+    `self.weights`, and `self.signatures` holds each function of a file that has several. A file
+    with state takes it after its inputs, starting from `self.initial_state`, and gives
+    `(result, next_state)`.
     """
 
     def __init__(
@@ -113,6 +115,13 @@ class LoadedFunction:
     def weights(self) -> dict[str, jax.Array]:
         """The file's floating-point tensors, by name."""
         return dict(self._weights)
+
+    @property
+    def initial_state(self) -> dict[str, jax.Array]:
+        """What the file's variables hold before the first call, by name."""
+        state = (variable for entry in self._entries.values() for variable in entry.signature.state)
+        with jax.ensure_compile_time_eval():
+            return {v.port.name: arguments.from_port(v.initial_value(), v.port) for v in state}
 
     @functools.cached_property
     def signatures(self) -> dict[str, "LoadedFunction"]:

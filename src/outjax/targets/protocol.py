@@ -29,6 +29,16 @@ class Function:
     title: str = ""  # the user's name for it
     description: str = ""  # its docstring
     jaxpr: Any = None  # what was imported, unless inputs have been dropped since
+    state_is_internal: bool = False  # so the file is not to have the state's ports
+
+    @property
+    def stored_signature(self) -> Signature:
+        return self.signature.with_state_inside() if self.state_is_internal else self.signature
+
+    @property
+    def calls(self) -> int:
+        """How many calls in a row `call` stands for. Only a second one shows internal state."""
+        return 2 if self.signature.state_is_internal else 1
 
     @functools.cached_property
     def graph(self) -> Graph:
@@ -56,6 +66,7 @@ class Target(abc.ABC):
 
     is_folder: ClassVar[bool] = False
     holds_several_functions: ClassVar[bool] = False  # a gradient does not count
+    holds_state: ClassVar[bool] = False
 
     @abc.abstractmethod
     def write(self, functions: Sequence[Function], path: Path) -> Written:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from outjax import ops
-from outjax.ir import PART, Builder, Dim, Graph, Node, Rewrites, rewrite
+from outjax.ir import INPUT, PART, Builder, Dim, Graph, Node, Rewrites, rewrite
 from outjax.passes.matching import is_constant, splat
 
 RULES = Rewrites()
@@ -73,6 +73,30 @@ def _no_steps(b: Builder, node: Node) -> list[Node] | None:
         *loop.carries,
         *(b(ops.broadcast, b.constant(0, y.dtype), shape=y.shape) for y in stacks),
     ]
+
+
+@RULES.on(ops.cond, ops.while_loop, ops.scan)
+def _forward_operands(b: Builder, node: Node) -> list[Node] | None:
+    """A result that is only an operand handed back, as a scan over NNX layers gives its weights."""
+    if node.op is ops.cond:
+        regions, operands = node.regions.values(), node.inputs[1:]
+    else:
+        regions, operands = [node.attrs["body"]], node.inputs  # type: ignore[assignment]
+    first = node.attrs.get("carries", len(node.types))
+    sequences = range(first, first + node.attrs.get("sequences", 0))
+    forwarded = {}
+    for n in range(len(node.types)):
+        outputs = [region.outputs[n] for region in regions]
+        sources = {y.attrs["index"] if y.op is INPUT else None for y in outputs}
+        if len(sources) > 1 or (source := sources.pop()) is None:
+            continue
+        if node.op is ops.cond or (source == n if n < first else source in sequences):
+            forwarded[n] = operands[source]
+    if not forwarded:
+        return None
+    others = [n for n in range(len(node.types)) if n not in forwarded]
+    results = keep_results(b, node, others) or b.parts(node)
+    return [forwarded.get(n, y) for n, y in enumerate(results)]
 
 
 @RULES.on(ops.cond, ops.while_loop, ops.scan)
