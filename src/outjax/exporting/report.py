@@ -47,6 +47,8 @@ class Report:
             prefix = "" if name == MAIN else f"{name} "
             rows.append((f"{prefix}inputs", list(map(str, signature.inputs))))
             rows.append((f"{prefix}outputs", list(map(str, signature.outputs))))
+            if signature.state_is_internal:
+                rows.append((f"{prefix}state", [str(x.port) for x in signature.state]))
         rows += [
             ("unused inputs", [", ".join(self.unused_inputs)]),
             ("high-level ops", [_counted(self.high_level_ops)]),

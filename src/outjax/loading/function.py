@@ -1,6 +1,7 @@
 """The JAX function that a model file becomes, whatever its format."""
 
 import contextlib
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -40,6 +41,8 @@ class Entry:
     run: Interpreter
     gradient: Interpreter | None = None  # as `Signature.gradient` describes it
     exported_by_outjax: bool = False  # so its free sizes are in JAX's spelling
+    # For a call that passes the state of a fused recurrent layer, which otherwise starts at zero.
+    with_state: "Entry | None" = None
 
 
 def is_trainable(array: np.ndarray) -> bool:
@@ -119,7 +122,8 @@ class LoadedFunction:
     @property
     def initial_state(self) -> dict[str, jax.Array]:
         """What the file's variables hold before the first call, by name."""
-        state = (variable for entry in self._entries.values() for variable in entry.signature.state)
+        entries = (entry.with_state or entry for entry in self._entries.values())
+        state = (variable for entry in entries for variable in entry.signature.state)
         with jax.ensure_compile_time_eval():
             return {v.port.name: arguments.from_port(v.initial_value(), v.port) for v in state}
 
@@ -131,6 +135,14 @@ class LoadedFunction:
             for name, entry in self._entries.items()
         }
 
+    @functools.cached_property
+    def _with_state(self) -> "LoadedFunction":
+        assert self._default and self._default.with_state
+        other = copy.copy(self)
+        other._default = self._default.with_state
+        other._compiled = _Compiled(other._default)
+        return other
+
     def __call__(self, /, *args: Any, weights: Any = None, **named: Any) -> Any:
         if self._default is None:
             raise UsageError(
@@ -138,6 +150,8 @@ class LoadedFunction:
                 f" {', '.join(f'.signatures[{name!r}]' for name in self._entries)}."
             )
         signature = self._default.signature
+        if self._default.with_state and len(args) + len(named) > len(signature.inputs):
+            return self._with_state(*args, weights=weights, **named)
         if weights is not None and not isinstance(weights, Mapping):
             # It is meant for an input that has this name.
             named, weights = {**named, "weights": weights}, None

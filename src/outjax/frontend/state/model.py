@@ -18,6 +18,7 @@ from outjax.frontend.state.places import ABSENT, Entries, Holder, Path, Place, R
 from outjax.frontend.state.returned import write_back
 
 _NUMBERS = (bool, int, float, complex)
+_ARRAYS = (*_NUMBERS, np.ndarray, np.generic, jax.Array)
 _calls = itertools.count(1)
 
 
@@ -42,14 +43,14 @@ class Model:
     """The objects behind some functions. Whatever a call changes in them is put back."""
 
     reach: Reach
-    returns_state: bool  # whether to look for new state in the results
+    has_state: bool  # as the user says, so the results may hold the new state
     variables: dict[Any, Variable] = field(default_factory=dict)  # all that a call has assigned
     # Places given arrays that cannot be state, with the reason. They matter only if read.
     misfits: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def behind(cls, roots: Iterable[tuple[Any, Path]], returns_state: bool) -> "Model":
-        return cls(Reach().explore(roots), returns_state)
+    def behind(cls, roots: Iterable[tuple[Any, Path]], has_state: bool) -> "Model":
+        return cls(Reach().explore(roots), has_state)
 
     def note_refs(self, jaxpr: Any) -> bool:
         """Whether the jaxpr closes over new refs. Later calls use copies of them."""
@@ -70,7 +71,7 @@ class Model:
         def run() -> tuple[Any, list[Any]]:
             with self._opened(held) as update:
                 result = thunk()
-                if self.returns_state:
+                if self.has_state:
                     result, updates = write_back(result, self.reach.dicts)
                     for holder, entries in updates.items():
                         update(holder, entries)
@@ -110,11 +111,11 @@ class Model:
             changes = {
                 Place(holder, key): _flattened(new)
                 for holder, before in befores.items()
-                for key, new in _to_restore(holder, before, touched).items()
+                for key, new in self._changes(holder, before, touched).items()
             }
         finally:
             for holder, original in originals.items():
-                if keys := _to_restore(holder, original, touched):
+                if keys := self._changes(holder, original, touched):
                     holder.update({key: original.get(key, ABSENT) for key in keys})
         for place, new in changes.items():
             self._note(place, befores[place.holder].get(place.key, ABSENT), *new)
@@ -145,23 +146,37 @@ class Model:
             if any(map(_is_traced, leaves)):
                 self.misfits[".".join(path)] = "has no initial value of the same structure"
             return
+        in_nnx = libraries.is_nnx_variable(owner) or libraries.is_nnx_module(owner)
+        # Libraries keep counts and flags of their own, and `jax.jit` lets a function keep some.
+        numbers_count = in_nnx or (self.has_state and not holder.in_model)
         for index, ((keys, before), after) in enumerate(zip(olds, leaves)):
             name = ".".join((*path, *path_names(keys)))
-            in_variable = libraries.is_nnx_variable(owner) or libraries.is_keras_variable(owner)
-            counts = isinstance(before, _NUMBERS) and isinstance(after, _NUMBERS)
-            if counts and before != after and libraries.is_nnx_module(owner):
+            if isinstance(before, _NUMBERS) and isinstance(after, _NUMBERS):
+                assigned = numbers_count and before != after
+            else:
+                assigned = after is not before and (_is_traced(after) or isinstance(after, _ARRAYS))
+            if not assigned or (place, index) in self.variables:
+                continue
+            if isinstance(before, _NUMBERS) and libraries.is_nnx_module(owner):
                 raise TraceError(
                     f"The model changes {name}, which is a Python number and so is fixed in a file."
                     "\n  Hold it in an nnx.Variable."
                 )
-            assigned = before != after if counts else isinstance(after, jax.Array)
-            if before is after or not assigned or (counts and not in_variable):
-                continue
-            if not isinstance(before, (*_NUMBERS, np.ndarray, np.generic, jax.Array)):
-                self.misfits[name] = "has no initial value that is an array"
-            elif (place, index) not in self.variables:
+            if isinstance(before, _ARRAYS):
                 is_declared = holder.in_model and not libraries.only_counts_draws(owner)
                 self.variables[place, index] = Variable(name, before, is_declared, place, index)
+            else:
+                self.misfits[name] = "has no initial value that is an array"
+
+    def _changes(self, holder: Holder, before: Entries, touched: set[Holder]) -> Entries:
+        """The entries that differ and are to be put back. Some outside a model are the user's."""
+        now = holder.entries()
+        changed = {key: x for key, x in now.items() if x is not before.get(key, ABSENT)}
+        changed |= dict.fromkeys(before.keys() - now.keys(), ABSENT)
+        if not changed or self.has_state or holder.in_model or holder in touched:
+            return changed
+        traced = any(_is_traced(leaf) for x in changed.values() for leaf in _flattened(x)[0])
+        return changed if traced else {}
 
 
 @functools.cache
@@ -188,15 +203,4 @@ def _leaves_at(place: Any) -> list[Any]:
 
 
 def _is_traced(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)
-
-
-def _to_restore(holder: Holder, before: Entries, touched: set[Holder]) -> Entries:
-    """The entries that differ. Outside a model only a tracer is ours to take back."""
-    now = holder.entries()
-    changed = {key: x for key, x in now.items() if x is not before.get(key, ABSENT)}
-    changed |= dict.fromkeys(before.keys() - now.keys(), ABSENT)
-    if not changed or holder.in_model or holder in touched:
-        return changed
-    traced = any(_is_traced(leaf) for x in changed.values() for leaf in _flattened(x)[0])
-    return changed if traced else {}
+    return isinstance(value, jax.core.Tracer) or jax.export.is_symbolic_dim(value)

@@ -11,6 +11,11 @@ METADATA = Path("assets.extra", "outjax.json")  # TensorFlow leaves this folder 
 _PLUMBING = {"Const", "Identity", "IdentityN", "NoOp", "PartitionedCall", "StatefulPartitionedCall"}
 
 
+def pure_name(function: str) -> str:
+    """Of the signature that takes and gives a function's internal state, for `outjax.load`."""
+    return f"{function}_with_state"
+
+
 def read_proto(folder: Path) -> Any:
     if not any((folder / name).is_file() for name in ("saved_model.pb", "saved_model.pbtxt")):
         versions = sorted(found.parent.name for found in folder.glob("*/saved_model.pb"))

@@ -20,7 +20,8 @@ def opener(function: str, names: Sequence[str], threads: int) -> Callable[[Path]
 
 
 def run(
-    path: Path, function: str, inputs: Mapping[str, np.ndarray], outputs: Sequence[str]
+    path: Path, function: str, inputs: Mapping[str, np.ndarray], outputs: Sequence[str], calls: int
 ) -> list[np.ndarray]:
-    results = _open(path, function, list(inputs))(*inputs.values())
+    call = _open(path, function, list(inputs))
+    results = [call(*inputs.values()) for _ in range(calls)][-1]
     return [np.asarray(results[output]) for output in outputs]

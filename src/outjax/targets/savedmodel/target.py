@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from outjax.files.signature import MAIN, write_metadata
+from outjax.files.signature import MAIN, Signature, write_metadata
 from outjax.system.isolation import isolated
 from outjax.targets.protocol import Function, Target, Written
 from outjax.targets.savedmodel import folder, runner
@@ -23,6 +23,7 @@ class SavedModelTarget(Target):
 
     is_folder = True
     holds_several_functions = True
+    holds_state = True
 
     def __init__(self, with_gradient: bool = True) -> None:
         self.with_gradient = with_gradient
@@ -34,9 +35,21 @@ class SavedModelTarget(Target):
         model = tf.__internal__.tracking.AutoTrackable()
         model.variables = weights.variables
         model.trainable_variables = [v for v in weights.variables if v.trainable]
-        if MAIN in entries:
-            model.__call__ = entries[MAIN].call
-        signatures = {name: entry.serve for name, entry in entries.items()}
+        calls = {name: entry.call for name, entry in entries.items()}
+        signatures = {}
+        if functions[0].state_is_internal:
+            signatures = {
+                folder.pure_name(f.name): _serving(calls[f.name], f.signature) for f in functions
+            }
+            state = [
+                tf.Variable(variable.initial_value(), trainable=False, name=variable.port.name)
+                for variable in functions[0].signature.state
+            ]
+            model.variables = [*weights.variables, *state]
+            calls = {name: _assigning(call, state) for name, call in calls.items()}
+        signatures |= {f.name: _serving(calls[f.name], f.stored_signature) for f in functions}
+        if MAIN in calls:
+            model.__call__ = calls[MAIN]
         try:
             tf.saved_model.save(model, str(path), signatures)
         except tf.errors.OpError as error:
@@ -44,7 +57,7 @@ class SavedModelTarget(Target):
         make_reproducible(path)
         (path / folder.METADATA).parent.mkdir()
         (path / folder.METADATA).write_text(
-            write_metadata({f.name: f.signature for f in functions})
+            write_metadata({f.name: f.stored_signature for f in functions})
         )
         notes = [
             f"{name} has no gradient, so it cannot be fine-tuned. {entry.lowered.gradient_failure}"
@@ -58,7 +71,7 @@ class SavedModelTarget(Target):
         signature = function.signature
         named = {port.name: x for port, x in zip(signature.inputs, inputs, strict=True)}
         outputs = [port.name for port in signature.outputs]
-        return isolated(runner.run, path, function.name, named, outputs)
+        return isolated(runner.run, path, function.name, named, outputs, function.calls)
 
     def owns(self, existing: Path) -> bool:
         ours = {"saved_model.pb", "variables", "assets", "assets.extra"}
@@ -67,7 +80,7 @@ class SavedModelTarget(Target):
 
 
 class _Entry:
-    """One function, as a `tf.function` of its ports and as a signature."""
+    """One function, as a `tf.function` of its ports."""
 
     def __init__(self, function: Function, weights: Weights, with_gradient: bool) -> None:
         signature, types = function.signature, [node.type for node in function.imported.inputs]
@@ -78,16 +91,34 @@ class _Entry:
         def call(*tensors: Tensor) -> Any:
             check_sizes([type.shape for type in types], signature.constraints, tensors)
             values = [*tensors, *map(tf.convert_to_tensor, variables)]
-            outputs = self.lowered(values, with_gradient=with_gradient)
-            return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-        def serve(*tensors: Tensor) -> dict[str, Tensor]:
-            outputs = tf.nest.flatten(self.call(*tensors))
-            return {port.name: y for port, y in zip(signature.outputs, outputs, strict=True)}
+            return _as_result(self.lowered(values, with_gradient=with_gradient))
 
         specs = [
             tf.TensorSpec(static_shape(type.shape), type.dtype, port.name)
             for type, port in zip(types, signature.inputs, strict=True)
         ]
         self.call = tf.function(call, input_signature=specs, autograph=False)
-        self.serve = tf.function(serve, autograph=False).get_concrete_function(*specs)
+
+
+def _as_result(outputs: Sequence[Tensor]) -> Any:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _serving(call: Any, signature: Signature) -> Any:
+    def serve(*tensors: Tensor) -> dict[str, Tensor]:
+        outputs = tf.nest.flatten(call(*tensors))
+        return {port.name: y for port, y in zip(signature.outputs, outputs, strict=True)}
+
+    return tf.function(serve, autograph=False).get_concrete_function(*call.input_signature)
+
+
+def _assigning(pure: Any, state: Sequence[Any]) -> Any:
+    """The function with variables in place of its last ports."""
+
+    def call(*tensors: Tensor) -> Any:
+        outputs = tf.nest.flatten(pure(*tensors, *map(tf.convert_to_tensor, state)))
+        for variable, value in zip(state, outputs[-len(state) :]):
+            variable.assign(value)
+        return _as_result(outputs[: -len(state)])
+
+    return tf.function(call, input_signature=pure.input_signature[: -len(state)], autograph=False)

@@ -19,7 +19,7 @@ from outjax.files.storage import byte_chunks
 from outjax.ir import Data, Shape, sizes
 from outjax.ir.types import U8
 from outjax.system.progress import progress
-from outjax.targets.tflite.model import Operator, Subgraph, Tensor, all_subgraphs
+from outjax.targets.tflite.model import RESOURCE, Operator, Subgraph, Tensor, all_subgraphs
 from outjax.targets.tflite.versions import version_of
 
 ALIGNMENT = 64  # LiteRT copies weights that are less aligned
@@ -40,7 +40,7 @@ _OPTION_TABLES = {
 
 @functools.cache
 def _tensor_type(dtype: np.dtype) -> int:
-    return getattr(schema.TensorType, dtype.name.upper())
+    return getattr(schema.TensorType, "RESOURCE" if dtype == RESOURCE else dtype.name.upper())
 
 
 @functools.cache

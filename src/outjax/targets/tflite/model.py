@@ -9,6 +9,8 @@ import numpy as np
 from outjax.errors import Source
 from outjax.ir import Data, Shape, Type
 
+RESOURCE = np.dtype(object)  # the dtype of a variable's handle
+
 
 @dataclass(eq=False, slots=True)
 class Tensor:

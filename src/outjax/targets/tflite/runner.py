@@ -62,5 +62,8 @@ def opener(function: str, names: Sequence[str], threads: int) -> Callable[[Path]
     return lambda path: Runner(path, function, threads)
 
 
-def run(path: str | os.PathLike, signature: str | None, inputs: Sequence[Any]) -> list[np.ndarray]:
-    return Runner(path, signature)(*inputs)
+def run(
+    path: str | os.PathLike, signature: str | None, inputs: Sequence[Any], calls: int = 1
+) -> list[np.ndarray]:
+    runner = Runner(path, signature)
+    return [runner(*inputs) for _ in range(calls)][-1]

@@ -16,6 +16,7 @@ from outjax.targets.tflite import runner
 from outjax.targets.tflite.delegation import delegation_notes
 from outjax.targets.tflite.model import Subgraph, all_subgraphs
 from outjax.targets.tflite.rules import RULES
+from outjax.targets.tflite.variables import with_state_inside
 from outjax.targets.tflite.writer import write_entry
 
 BACKEND = Backend(RULES, FOR_INTERPRETERS, channels_last=True)
@@ -23,6 +24,7 @@ BACKEND = Backend(RULES, FOR_INTERPRETERS, channels_last=True)
 
 class TfliteTarget(Target):
     holds_several_functions = True
+    holds_state = True
 
     def __init__(self) -> None:
         require("ai_edge_litert.schema_py_generated", "tflite")
@@ -31,12 +33,14 @@ class TfliteTarget(Target):
         from outjax.targets.tflite.container import write_model
 
         entries = [_entry(function, functions) for function in functions]
-        write_model(entries, write_metadata({f.name: f.signature for f in functions}), path)
+        if functions[0].state_is_internal:
+            entries = with_state_inside(entries, functions[0].signature.state)
+        write_model(entries, write_metadata({f.name: f.stored_signature for f in functions}), path)
         operators = [op for subgraph in all_subgraphs(entries) for op in subgraph.operators]
         return Written(Counter(op.name for op in operators), delegation_notes(operators))
 
     def run(self, path: Path, function: Function, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return isolated(runner.run, path, function.name, inputs)
+        return isolated(runner.run, path, function.name, inputs, function.calls)
 
 
 def _entry(function: Function, file: Sequence[Function]) -> Subgraph:

@@ -41,10 +41,13 @@ def load_savedmodel(path: Path) -> LoadedFunction:
     try:
         model = _Model(tf.saved_model.load(str(path), list(meta_graph.meta_info_def.tags)))
         is_ours = (path / folder.METADATA).is_file()
-        entries = {
-            name: Entry(signature, model.interpreter(name, signature), exported_by_outjax=is_ours)
-            for name, signature in signatures.items()
-        }
+        entries = {}
+        for name, stored in signatures.items():
+            signature = stored.with_state_as_ports()
+            run = model.interpreter(
+                name if signature is stored else folder.pure_name(name), signature
+            )
+            entries[name] = Entry(signature, run, exported_by_outjax=is_ours)
     except (tf.errors.OpError, LookupError, OSError, RuntimeError, TypeError, ValueError) as error:
         raise LoadError(f"TensorFlow cannot read it: {str(error).strip()[:400]}") from None
     return LoadedFunction(path, entries, model.weights)

@@ -56,8 +56,8 @@ def _load_unidirectional_sequence_lstm(
     cell_clip: float = 0.0,
     proj_clip: float = 0.0,
     time_major: bool = False,
-) -> Array:
-    """Gates stand in the order input, forget, cell, output."""
+) -> list[Array]:
+    """Gates stand in the order input, forget, cell, output. It gives its last state too."""
     from_input, from_state, peepholes, biases = (
         operands[:4],
         operands[4:8],
@@ -85,6 +85,11 @@ def _load_unidirectional_sequence_lstm(
         return [h, c], h
 
     x = x if time_major else x.swapaxes(0, 1)
-    start = [jnp.zeros((x.shape[1], part.shape[-1]), x.dtype) for part in initial]
-    _, outputs = lax.scan(step, start, x @ jnp.concatenate(from_input).T + jnp.concatenate(biases))
-    return outputs if time_major else outputs.swapaxes(0, 1)
+    start = [
+        part if len(part) == x.shape[1] else jnp.zeros((x.shape[1], part.shape[-1]), x.dtype)
+        for part in initial
+    ]
+    last, outputs = lax.scan(
+        step, start, x @ jnp.concatenate(from_input).T + jnp.concatenate(biases)
+    )
+    return [outputs if time_major else outputs.swapaxes(0, 1), *last]

@@ -13,6 +13,7 @@ import numpy as np
 from outjax.files.description import LoadError, check_nesting, entry_points, refuse_operators
 from outjax.loading.function import Entry, LoadedFunction, is_trainable
 from outjax.loading.graphs import Graph, Key, Rule, Step
+from outjax.targets.tflite.loader import variables
 from outjax.targets.tflite.loader.quantised import dequantised, grid_of, scales_of
 from outjax.targets.tflite.loader.reading import (
     File,
@@ -169,8 +170,11 @@ def load_tflite(path: Path) -> LoadedFunction:
     with parsing():
         file = File(path)
         names = (file.operator_name(op) for g in file.model.subgraphs for op in items(g.operators))
-        refuse_operators(name for name in names if name not in RULES)
+        refuse_operators(
+            name for name in names if name not in RULES and name not in variables.OPERATORS
+        )
         compiler, functions = _Compiler(file), file.functions()
+        functions = variables.thread_variables(file, functions, compiler.entry)
         graphs = {name: compiler.entry(entry.subgraph) for name, entry in functions.items()}
         refuse_operators(compiler.unsupported)
         entries = {}
@@ -178,5 +182,8 @@ def load_tflite(path: Path) -> LoadedFunction:
             _, signature, is_ours = functions[name]
             gradient = graphs[signature.gradient].run if signature.gradient else None
             entries[name] = Entry(signature, graphs[name].run, gradient, is_ours)
+            if other := variables.thread_recurrent_state(file, functions[name]):
+                with_state = Entry(other.signature, compiler.entry(other.subgraph).run)
+                entries[name] = replace(entries[name], with_state=with_state)
         used = set().union(*(graphs[name].all_weight_names for name in entries))
     return LoadedFunction(path, entries, {name: compiler.weights[name] for name in used})
