@@ -22,6 +22,7 @@ from onnx.backend.test.loader import load_model_tests
 import outjax
 from benchmarks.tables import publish, table
 from outjax.errors import UnsupportedOpError
+from outjax.targets.onnx.loader.reading import draws
 
 _OUT_OF_SCOPE = re.compile("Sequence(?<!ReverseSequence)|Optional|Adagrad|Adam|Momentum|Gradient")
 
@@ -34,7 +35,9 @@ def _nodes(graph):
 
 
 def is_left_out(model):
-    """For strings, sequences, optionals, training operators, or floats of six bits."""
+    """For strings, sequences, optionals, training operators, random numbers or six-bit floats."""
+    if draws(model):
+        return True
     ports = [*model.graph.input, *model.graph.output]
     types = [onnx.TensorProto.DataType.Name(port.type.tensor_type.elem_type) for port in ports]
     if any(name.startswith(("UNDEFINED", "STRING", "FLOAT6")) for name in types):

@@ -79,10 +79,10 @@ def test_unsupported_operators_are_listed_together(tmp_path):
     text = """
     g (float[4] x) => (float[4] y) {
         a = local.Mystery(x)
-        b = RandomNormalLike(a)
+        b = RegexFullMatch(a)
         y = Relu <gusto = 1> (b)
     }"""
-    listing = "RandomNormalLike, Relu with the attribute gusto, local.Mystery"
+    listing = "RegexFullMatch, Relu with the attribute gusto, local.Mystery"
     assert_refused(write(tmp_path, text), listing)
 
 

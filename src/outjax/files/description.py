@@ -32,8 +32,15 @@ class Description:
     exported_by_outjax: bool
 
 
-def foreign_signature(inputs: Sequence[Port], outputs: Sequence[Port]) -> Signature:
-    """One argument for each input; one array or a tuple as the result."""
+def foreign_signature(
+    inputs: Sequence[Port], outputs: Sequence[Port], *, draws: bool = False
+) -> Signature:
+    """One argument for each input, and a key if it `draws`; one array or a tuple as the result."""
+    if draws:
+        name = "key"
+        while name in [port.name for port in inputs]:
+            name = f"random_{name}"
+        inputs = [*inputs, Port(name, (2,), "uint32", "key")]
     results = 0 if len(outputs) == 1 else {"tuple": list(range(len(outputs)))}
     return Signature(tuple(inputs), tuple(outputs), {"tuple": list(range(len(inputs)))}, results)
 

@@ -51,6 +51,8 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "not_equal": lambda a, b: not _equal(a, b),
 }
 _COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
+# A stored tensor that is subtracted is a mean, and one under a root a variance.
+_UNTRAINED = {"subtract": (1,), "sqrt": (0,), "reciprocal": (0,)}
 
 
 def compute(name: str, *operands: Value) -> Value:
@@ -69,7 +71,8 @@ def compute(name: str, *operands: Value) -> Value:
 
 def rule(name: str) -> Rule:
     affine = name in ("add", "subtract", "multiply", "negative")
-    return Rule(functools.partial(compute, name), folds=True, affine=affine)
+    untrained = (0, 1) if name in _COMPARISONS else _UNTRAINED.get(name, ())
+    return Rule(functools.partial(compute, name), folds=True, affine=affine, untrained=untrained)
 
 
 def extreme(name: str, *operands: Value) -> Value:
@@ -84,8 +87,10 @@ def extreme(name: str, *operands: Value) -> Value:
     return functools.reduce(functools.partial(compute, name), operands)
 
 
-MAXIMUM = Rule(functools.partial(extreme, "maximum"), folds=True, raw=ALL_OPERANDS)
-MINIMUM = Rule(functools.partial(extreme, "minimum"), folds=True, raw=ALL_OPERANDS)
+MAXIMUM, MINIMUM = (
+    Rule(functools.partial(extreme, name), folds=True, raw=ALL_OPERANDS, untrained=ALL_OPERANDS)
+    for name in ("maximum", "minimum")
+)
 WHERE = Rule(lambda *operands: namespace(*operands).where(*operands), folds=True)
 
 
@@ -103,6 +108,9 @@ def divide(x: Value, y: Value) -> Value:
     if is_known(x):
         return (x - np.fmod(x, y)) // y
     return lax.div(*jnp.broadcast_arrays(*_promoted(x, y)))
+
+
+DIVIDE = Rule(divide, folds=True, untrained=(1,))
 
 
 def remainder(x: Value, y: Value) -> Value:

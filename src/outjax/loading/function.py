@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -18,13 +18,13 @@ from outjax.files.signature import MAIN, Signature
 from outjax.ir.sizes import is_static
 from outjax.loading import arguments
 from outjax.loading.gradients import with_stored_vjp
+from outjax.loading.quantised import unpacked
 from outjax.loading.values import (
     NeedsValue,
     Value,
     blaming,
     canonical,
     fits,
-    is_float,
     is_known,
     to_jax,
 )
@@ -43,12 +43,6 @@ class Entry:
     exported_by_outjax: bool = False  # so its free sizes are in JAX's spelling
     # For a call that passes the state of a fused recurrent layer, which otherwise starts at zero.
     with_state: "Entry | None" = None
-
-
-def is_trainable(array: np.ndarray) -> bool:
-    """Whether a stored tensor is a weight, as opposed to an index, an epsilon or a mask."""
-    is_scalar = array.size <= 1 and array.shape != (1,)
-    return is_float(array.dtype) and not is_scalar and bool(np.isfinite(array).all())
 
 
 class _Compiled:
@@ -70,7 +64,7 @@ class _Compiled:
     def _trace(self, weights: Any, inputs: Sequence[Value], stored_vjp: bool) -> list[jax.Array]:
         if not stored_vjp or self._entry.gradient is None:
             return self._run(self._entry.run, weights, inputs)
-        names = list(weights)
+        names, weights = list(weights), {name: unpacked(x) for name, x in weights.items()}
 
         def flat(run: Interpreter) -> Callable[..., list[jax.Array]]:
             return lambda *xs: self._run(run, dict(zip(names, xs)), xs[len(names) :])
@@ -103,11 +97,15 @@ class LoadedFunction:
     """
 
     def __init__(
-        self, path: Path, entries: Mapping[str, Entry], weights: Mapping[str, Value]
+        self,
+        path: Path,
+        entries: Mapping[str, Entry],
+        weights: Mapping[str, Value],
+        untrained: Collection[str] = (),  # weights that are not listed, but can be replaced
     ) -> None:
-        self._path, self._entries = path, entries
+        self._path, self._entries, self._untrained = path, entries, untrained
         with self._naming_the_file(), jax.ensure_compile_time_eval():
-            self._weights = {name: to_jax(weights[name]) for name in sorted(weights)}
+            self._weights = jax.tree.map(to_jax, dict(weights))
         self._default = next(iter(entries.values())) if len(entries) == 1 else entries.get(MAIN)
         self.__name__ = path.stem
         if self._default is not None:
@@ -116,8 +114,9 @@ class LoadedFunction:
 
     @property
     def weights(self) -> dict[str, jax.Array]:
-        """The file's floating-point tensors, by name."""
-        return dict(self._weights)
+        """The file's trained tensors, by name. Quantised ones are given as floats."""
+        with jax.ensure_compile_time_eval():
+            return {k: unpacked(x) for k, x in self._weights.items() if k not in self._untrained}
 
     @property
     def initial_state(self) -> dict[str, jax.Array]:
@@ -131,7 +130,7 @@ class LoadedFunction:
     def signatures(self) -> dict[str, "LoadedFunction"]:
         """The file's functions, by name. They share the weights."""
         return {
-            name: LoadedFunction(self._path, {name: entry}, self._weights)
+            name: LoadedFunction(self._path, {name: entry}, self._weights, self._untrained)
             for name, entry in self._entries.items()
         }
 
@@ -181,7 +180,7 @@ class LoadedFunction:
                 raise UsageError(
                     f"The weight {name!r} has the shape {stored.shape}, not {jnp.shape(value)}."
                 )
-            replaced[name] = jnp.asarray(value, stored.dtype)
+            replaced[name] = jnp.asarray(value, canonical(stored.dtype))
         return replaced
 
     @contextlib.contextmanager

@@ -12,6 +12,7 @@ import numpy as np
 from jax.core import Tracer
 
 from outjax.files.description import LoadError, check_nesting
+from outjax.loading.quantised import unpacked
 from outjax.loading.values import (
     NeedsValue,
     Value,
@@ -38,6 +39,7 @@ class Rule:
     folds: bool = False  # it also computes with NumPy arrays
     static: Sequence[int] = ()  # operands such as shapes: unconverted, and never weights
     raw: Sequence[int] = ()  # other operands that it takes unconverted
+    untrained: Sequence[int] = ()  # operands such as statistics and bounds
     measures: bool = False  # it reads only its operand's shape
     affine: bool = False  # on integers it only moves, adds or subtracts elements
 
@@ -85,7 +87,7 @@ class Graph:
     inputs: tuple[Key, ...]
     outputs: tuple[Key, ...]
     steps: tuple[Step, ...]
-    constants: Mapping[Key, np.ndarray] = field(default_factory=dict)
+    constants: Mapping[Key, Value] = field(default_factory=dict)
     weight_names: Mapping[Key, str] = field(default_factory=dict)  # constants that may be replaced
 
     def __post_init__(self) -> None:
@@ -164,7 +166,7 @@ class Closure:
     outer: Scope = field(default_factory=dict)
 
     def __call__(self, *inputs: Value) -> list[Value]:
-        scope = self._scope(inputs)
+        scope: Scope = {key: unpacked(x) for key, x in self._scope(inputs).items()}
         for step in self.graph.steps:
             scope.update(zip(step.outputs, Context(step, self, scope).apply()))
         return [None if key is None else scope[key] for key in self.graph.outputs]
@@ -198,6 +200,7 @@ def _call(*operands: Value, body: Closure) -> list[Value]:
 
 
 CALL = Rule(_call, raw=ALL_OPERANDS)
+SAME = Rule(lambda x: x, raw=ALL_OPERANDS)
 
 
 @dataclass(frozen=True)

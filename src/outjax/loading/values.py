@@ -7,6 +7,7 @@ arithmetic in true int64 whatever JAX's x64 flag says, and holds symbolic sizes 
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import jax
@@ -35,6 +36,13 @@ class NeedsValue(Refusal):
             "needs the values of an array to know a shape, and JAX is tracing that array",
             "Call the function outside jit and vmap, or close over the inputs that give sizes.",
         )
+
+
+@dataclass(frozen=True)
+class Items:
+    """A list of arrays, of a length that is known while tracing."""
+
+    arrays: tuple[Value, ...]
 
 
 class Undecided(Exception):
@@ -130,7 +138,7 @@ def saturated(bound: Value) -> Value:
 
 def _tidied(result: Any) -> Value:
     """A rule's result, with NumPy scalars and bare sizes as arrays."""
-    if result is None or isinstance(result, Array):
+    if result is None or isinstance(result, Array | Items):
         return result
     if not is_known(result):
         return from_sizes([result], type(result)).reshape(())

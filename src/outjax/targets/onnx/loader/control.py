@@ -11,7 +11,8 @@ from outjax.errors import Refusal
 from outjax.ir.sizes import Dim, is_symbolic
 from outjax.loading import loops
 from outjax.loading.graphs import ALL_OPERANDS, Closure, Context, Rule, Step
-from outjax.loading.values import Value, is_known, number, saturated, to_jax
+from outjax.loading.randomness import KEY, salted
+from outjax.loading.values import Items, Value, is_known, number, saturated, to_jax
 from outjax.targets.onnx.loader.table import RULES
 
 
@@ -22,6 +23,8 @@ def _load_if(condition: Value, *, then_branch: Closure, else_branch: Closure) ->
 
 @RULES.add("Loop", raw=ALL_OPERANDS)
 def _load_loop(most: Value = None, go: Value = None, *carried: Value, body: Closure) -> list[Value]:
+    if KEY in body.graph.free:
+        body = replace(body, graph=salted(body.graph, body.graph.inputs[0]))
     graph = body.graph
     state = [np.array(0), np.array(True) if go is None else go.reshape(()), *carried]
     most = None if most is None else saturated(most).reshape(())
@@ -42,6 +45,8 @@ def _load_loop(most: Value = None, go: Value = None, *carried: Value, body: Clos
     steady = again is not None and bool(number(again))
     same = [before == after for before, after in zip(graph.inputs[2:], graph.outputs[1:])]
     loop = loops.Loop(step, state, [False, steady, *same])
+    if any(isinstance(x, Items) for x in carried):
+        return loop.unroll(lambda _, state: goes_on(state))[2:]
     bound = jax.core.max_dim(number(most), 0) if is_known(most) else None
     if steady and bound is not None and is_known(state[1]):
         return loop.repeat(bound if state[1] else 0)[2:]
@@ -85,6 +90,8 @@ def _load_scan(
 ) -> list[Value]:
     if context.step.details < 9:
         raise Refusal("has a batch axis before opset 9, which outjax does not read")
+    if KEY in body.graph.free:
+        raise Refusal("draws random numbers at each step, which outjax reads only in a Loop")
     count, zeros = len(operands) - num_scan_inputs, [0] * (len(operands) + len(body.graph.outputs))
     sequences = [
         _oriented(jnp.moveaxis(to_jax(x), axis, 0), backwards)

@@ -11,14 +11,13 @@ from jax import Array, lax
 
 from outjax.errors import Refusal
 from outjax.loading import arithmetic
-from outjax.loading.graphs import ALL_OPERANDS, Context, Rule
+from outjax.loading.graphs import ALL_OPERANDS, Rule
 from outjax.loading.values import (
     Value,
     cast,
     dtype_of,
     is_float,
     namespace,
-    number,
     to_jax,
 )
 from outjax.targets.onnx.loader.reading import dtype_of_code
@@ -80,7 +79,7 @@ _UNARY: dict[str, Callable[[Array], Array]] = {
 }
 RULES.update({name: Rule(function) for name, function in _UNARY.items()})
 
-RULES["Div"] = Rule(arithmetic.divide, folds=True)
+RULES["Div"] = arithmetic.DIVIDE
 RULES["Pow"] = arithmetic.POWER
 RULES["Max"], RULES["Min"], RULES["Where"] = (
     arithmetic.MAXIMUM,
@@ -116,7 +115,7 @@ def _load_swish(x: Array, *, alpha: float = 1.0) -> Array:
     return jax.nn.silu(x) if alpha == 1 else x * jax.nn.sigmoid(alpha * x)
 
 
-@RULES.add("Clip", folds=True, raw=ALL_OPERANDS)
+@RULES.add("Clip", folds=True, raw=ALL_OPERANDS, untrained=(1, 2))
 def _load_clip(x: Value, min: Value = None, max: Value = None) -> Value:
     return arithmetic.clip(
         x, *(np.array(b, x.dtype) if isinstance(b, float) else b for b in (min, max))
@@ -139,15 +138,6 @@ def _load_bit_shift(x: Value, amount: Value, *, direction: str) -> Value:
 @RULES.add("IsInf")
 def _load_is_inf(x: Array, *, detect_negative: int = 1, detect_positive: int = 1) -> Array:
     return jnp.isinf(x) & jnp.where(x > 0, bool(detect_positive), bool(detect_negative))
-
-
-@RULES.add("Dropout", static=(1, 2))
-def _load_dropout(
-    x: Array, ratio: Value = 0.5, training: Value = None, *, seed: int = 0, context: Context
-) -> list[Array]:
-    if training is not None and number(training) and (ratio is None or number(ratio)):
-        raise Refusal("draws random numbers in training mode")
-    return [x, jnp.ones(x.shape, bool)] if context.wants(1) else [x]
 
 
 def _to_powers_of_two(x: Array, saturate: int, round_mode: str) -> Array:

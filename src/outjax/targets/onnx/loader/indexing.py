@@ -61,7 +61,7 @@ def _load_tensor_scatter(
     )
 
 
-@RULES.add("OneHot", static=(1,))
+@RULES.add("OneHot", static=(1,), untrained=(2,))
 def _load_one_hot(indices: Array, depth: Value, values: Array, *, axis: int = -1) -> Array:
     count = number(depth)
     count = int(count) if isinstance(count, float) else count

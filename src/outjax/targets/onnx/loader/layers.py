@@ -81,7 +81,7 @@ def _load_instance_normalization(
 
 
 @RULES.add("GroupNormalization")
-def _load_group_normalization(
+def group_norm(
     x: Array,
     scale: Array,
     bias: Array,
@@ -98,7 +98,7 @@ def _load_group_normalization(
     return y * per_channel(scale, x) + per_channel(bias, x)
 
 
-@RULES.add("BatchNormalization")
+@RULES.add("BatchNormalization", untrained=(3, 4))
 def _load_batch_normalization(
     x: Array,
     scale: Array,
@@ -119,6 +119,8 @@ def _load_batch_normalization(
             old * momentum + new * (1 - momentum) for old, new in zip((mean, variance), batch)
         ]
         mean, variance = batch
+    if not spatial:  # before opset 9, each position may have its own
+        return [(x - mean) * lax.rsqrt(variance + epsilon) * scale + bias]
     factor = per_channel(lax.rsqrt(variance + epsilon) * scale, x)
     return [((x - per_channel(mean, x)) * factor + per_channel(bias, x)).astype(x.dtype), *running]
 

@@ -14,11 +14,17 @@ from onnx import AttributeProto
 from outjax.errors import Refusal, UnsupportedOpError
 from outjax.files.description import LoadError, check_nesting, refuse_operators
 from outjax.files.signature import Signature
-from outjax.loading.function import Entry, LoadedFunction, is_trainable
-from outjax.loading.graphs import ALL_OPERANDS, CALL, Closure, Context, Graph, Key, Rule, Step
+from outjax.loading.function import Entry, LoadedFunction
+from outjax.loading.graphs import ALL_OPERANDS, CALL, SAME, Closure, Context, Graph, Key, Rule, Step
+from outjax.loading.randomness import KEY, taking_key, with_own_draws
 from outjax.loading.values import Value, dtype_of
+from outjax.loading.weights import is_replaceable, trained_keys
+from outjax.targets.onnx.loader.dequantising import in_real_numbers, stored_name
+from outjax.targets.onnx.loader.early_opsets import upgraded
 from outjax.targets.onnx.loader.idioms import with_idioms_merged
+from outjax.targets.onnx.loader.random import DROPOUT
 from outjax.targets.onnx.loader.reading import (
+    RANDOM,
     operator_name,
     read_model,
     read_signature,
@@ -26,15 +32,18 @@ from outjax.targets.onnx.loader.reading import (
     true_inputs,
 )
 from outjax.targets.onnx.loader.table import RULES
+from outjax.targets.onnx.loader.tabular import PARAMETERS
 
 for _family in (
-    *("control", "elementwise", "images", "indexing", "layers", "quantised"),
-    *("recurrent", "reductions", "resize", "sampling", "shapes", "signals"),
+    *("control", "elementwise", "fused", "images", "indexing", "layers", "quantised", "random"),
+    *("recurrent", "reductions", "resize", "sampling", "sequences", "shapes", "signals"),
+    *("transformers", "trees"),
 ):
     importlib.import_module(f"outjax.targets.onnx.loader.{_family}")
 
 _OUR_DOMAIN = "outjax"
-_NOT_DETERMINISTIC = {"Bernoulli"}
+_BLOCKED_DOMAIN = "com.microsoft.nchwc"
+_RENAMINGS = ("Identity", "ai.onnx.ml.ZipMap")
 _CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_ints": np.int64}
 
 
@@ -59,11 +68,14 @@ def _attributes(node: onnx.NodeProto, place: _Place) -> dict[str, AttributeProto
 
 
 class _Compiler:
-    def __init__(self, model: onnx.ModelProto, path: Path) -> None:
-        self._path = path
+    def __init__(self, model: onnx.ModelProto, path: Path, is_ours: bool, draws: bool) -> None:
+        self._path, self._is_ours, self._draws = path, is_ours, draws
+        # PyTorch makes each parameter an initialiser, so its `Constant` nodes are something else.
+        self._constants_train = not (model.producer_name == "pytorch" and model.graph.initializer)
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.unsupported: list[str] = []
-        self.weights: dict[str, np.ndarray] = {}
+        self.weights: dict[str, Value] = {}
+        self.untrained: set[str] = set()
         self._called: dict[Any, Graph] = {}
 
     def graph(self, proto: onnx.GraphProto, place: _Place) -> Graph:
@@ -72,11 +84,16 @@ class _Compiler:
         stored = {tensor.name: read_tensor(tensor, self._path) for tensor in proto.initializer}
         inputs = [info.name for info in true_inputs(proto)]
         graph = self._body(inputs, [info.name for info in proto.output], proto.node, stored, place)
+        trained = graph.constants.keys() if self._is_ours else trained_keys(graph)
         names: dict[Key, str] = {}
-        for key, array in stored.items():
-            if key in graph.data_keys and is_trainable(array):
-                names[key] = key if key not in self.weights else f"{key}_{len(self.weights)}"
-                self.weights[names[key]] = array
+        for key, tensor in graph.constants.items():
+            name = stored_name(key)
+            may_train = name in stored or (self._constants_train and not self._is_ours)
+            if may_train and key in graph.data_keys and is_replaceable(tensor):
+                while name in self.weights:
+                    name = f"{name}_{len(self.weights)}"
+                names[key], self.weights[name] = name, tensor
+                self.untrained.update([] if key in trained else [name])
         return replace(graph, weight_names=names)
 
     def function(self, proto: onnx.FunctionProto, given: Mapping[str, Any], place: _Place) -> Graph:
@@ -99,22 +116,31 @@ class _Compiler:
         for node in nodes:
             name, attributes = operator_name(node), _attributes(node, place)
             operands = tuple(aliases.get(key, key) or None for key in node.input)
-            if name == "Identity" and len(node.input) == len(node.output) == 1:
+            if name in _RENAMINGS and len(node.input) == len(node.output) == 1:
                 aliases[node.output[0]] = aliases.get(node.input[0], node.input[0])
             elif name == "Constant" and len(attributes) == len(node.output) == 1:
                 [(kind, attribute)] = attributes.items()
                 value = self._value(attribute, place)
                 constants[node.output[0]] = np.asarray(value, _CONSTANT_TYPES.get(kind))
             else:
+                for parameter in PARAMETERS.get(name, ()):
+                    if (values := attributes.pop(parameter, None)) is not None:
+                        operands += (f"{node.name or node.op_type}.{parameter}",)
+                        if operands[-1] in constants:
+                            operands = (*operands[:-1], f"{operands[-1]}_{len(constants)}")
+                        constants[operands[-1]] = np.array(values.floats, np.float32)
                 rule, keywords = self._rule(node, attributes, place)
                 label = f"{name} {node.name!r}" if node.name else name
                 results = tuple(key or None for key in node.output)
+                if name in RANDOM or (name == "Dropout" and self._draws):
+                    rule, operands = DROPOUT if name == "Dropout" else rule, (KEY, *operands)
                 steps.append(Step(label, rule, operands, results, keywords, place.opsets.get("")))
         # A nested graph may read an alias by its own name.
         steps = _with_aliases(steps, aliases)
         results = tuple(aliases.get(key, key) or None for key in outputs)
         graph = Graph(tuple(inputs), results, tuple(steps), constants)
-        return with_idioms_merged(graph).computing(results)
+        graph = with_idioms_merged(in_real_numbers(graph)).computing(results)
+        return with_own_draws(graph)
 
     def _value(self, attribute: AttributeProto, place: _Place) -> Any:
         match attribute.type:
@@ -147,9 +173,15 @@ class _Compiler:
             expand = functools.partial(self._expanded, schema, node, attributes, place)
             return Rule(expand, raw=ALL_OPERANDS), {}
         keywords = {key: self._value(item, place) for key, item in attributes.items()}
+        if node.domain == _BLOCKED_DOMAIN:
+            raise UnsupportedOpError(
+                "ONNX Runtime laid its weights out for one processor, which it does not name.\n"
+                "  Use the original, or save it at the level ORT_ENABLE_EXTENDED."
+            )
         if rule is None:
             self.unsupported.append(name)
         else:
+            rule, keywords = upgraded(name, rule, keywords, place.opsets.get("", 1))
             unknown = [key for key in keywords if not rule.takes(key)]
             self.unsupported += [f"{name} with the attribute {key}" for key in unknown]
         return rule or CALL, keywords
@@ -179,11 +211,10 @@ class _Compiler:
 
 
 def _with_aliases(steps: Sequence[Step], aliases: Mapping[str, str]) -> list[Step]:
-    same = Rule(lambda x: x, raw=ALL_OPERANDS)
     result = []
     for step in steps:
         for key in sorted(step.reads & aliases.keys(), key=str):
-            result.append(Step("Identity", same, (aliases[str(key)],), (key,), {}))
+            result.append(Step("Identity", SAME, (aliases[str(key)],), (key,), {}))
         result.append(step)
     return result
 
@@ -196,7 +227,7 @@ def _defined_by_onnx(node: onnx.NodeProto, place: _Place) -> Any:
     except (onnx.defs.SchemaError, TypeError):
         return None
     has_definition = schema.has_function or schema.has_context_dependent_function
-    return schema if has_definition and node.op_type not in _NOT_DETERMINISTIC else None
+    return schema if has_definition else None
 
 
 def _definition(
@@ -233,8 +264,8 @@ def _definition(
 
 
 def _closed(graph: Graph) -> Graph:
-    if graph.free:
-        raise LoadError(f"it uses the tensor {min(map(str, graph.free))!r} before defining it")
+    if undefined := graph.free - {KEY}:
+        raise LoadError(f"it uses the tensor {min(map(str, undefined))!r} before defining it")
     return graph
 
 
@@ -251,11 +282,13 @@ def _gradient(compiler: _Compiler, main: Graph, signature: Signature, place: _Pl
 
 def load_onnx(path: Path) -> LoadedFunction:
     model = read_model(path)
-    compiler, place = _Compiler(model, path), _Place(_opsets(model.opset_import), {}, 0)
-    main = compiler.graph(model.graph, place)
-    refuse_operators(compiler.unsupported)
     name, signature, is_ours = read_signature(model)
+    draws = len(signature.inputs) > len(true_inputs(model.graph))
+    compiler = _Compiler(model, path, is_ours, draws)
+    place = _Place(_opsets(model.opset_import), {}, 0)
+    main = compiler.graph(model.graph, place)
     gradient = _gradient(compiler, main, signature, place) if signature.gradient else None
     refuse_operators(compiler.unsupported)
-    entry = Entry(signature, _closed(main).run, gradient.run if gradient else None, is_ours)
-    return LoadedFunction(path, {name: entry}, compiler.weights)
+    main = _closed(taking_key(main) if draws else main)
+    entry = Entry(signature, main.run, gradient.run if gradient else None, is_ours)
+    return LoadedFunction(path, {name: entry}, compiler.weights, untrained=compiler.untrained)

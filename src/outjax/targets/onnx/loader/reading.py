@@ -24,6 +24,10 @@ from outjax.files.description import (
 )
 from outjax.files.signature import MAIN, METADATA_KEY, Port, Signature, read_metadata
 
+RANDOM = {
+    *("Bernoulli", "Multinomial"),
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+}
 _LARGEST_MESSAGE = 2**31
 _PACKED_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}
 _PACKED_BITS |= {"float6_e2m3fn": 6, "float6_e3m2fn": 6}
@@ -139,16 +143,41 @@ def true_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
 
 def read_signature(model: onnx.ModelProto) -> tuple[str, Signature, bool]:
     """The main graph's name and signature, and whether that comes from our metadata."""
-    inputs, outputs = (
-        list(map(_port, true_inputs(model.graph))),
-        list(map(_port, model.graph.output)),
-    )
+    inputs = list(map(_port, true_inputs(model.graph)))
+    outputs = [_zipped_port(model.graph, info.name) or _port(info) for info in model.graph.output]
     for entry in model.metadata_props:
         if entry.key == METADATA_KEY:
             for name, signature in entry_points(read_metadata(entry.value)).items():
                 if describes(signature, inputs, outputs):
                     return name, signature, True
-    return MAIN, foreign_signature(inputs, outputs), False
+    return MAIN, foreign_signature(inputs, outputs, draws=draws(model)), False
+
+
+def _zipped_port(graph: onnx.GraphProto, name: str) -> Port | None:
+    """A classifier's scores by label are given as an array, with a column for each label."""
+    wanted = name
+    for node in reversed(graph.node):
+        if wanted in node.output and node.op_type == "Identity" and node.input:
+            wanted = node.input[0]
+        elif wanted in node.output and node.op_type == "ZipMap":
+            count = sum(len(labels.ints) + len(labels.strings) for labels in node.attribute)
+            return Port(name, (ANY_SIZE, count), "float32")
+    return None
+
+
+def draws(model: onnx.ModelProto) -> bool:
+    """Whether it draws random numbers."""
+    nodes, graphs = _all_nodes(model)
+    stored = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
+    for node in nodes:
+        if node.op_type == "Constant" and node.output and node.attribute:
+            stored[node.output[0]] = node.attribute[0].t
+
+    def is_training(node: onnx.NodeProto) -> bool:
+        flag = stored.get(node.input[2]) if node.op_type == "Dropout" and node.input[2:] else None
+        return flag is not None and any((*flag.raw_data, *flag.int32_data))
+
+    return any(operator_name(node) in RANDOM or is_training(node) for node in nodes)
 
 
 def operator_name(node: onnx.NodeProto) -> str:
@@ -163,14 +192,22 @@ def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
                 yield from _nested(attribute.g.node)
 
 
+def _all_nodes(model: onnx.ModelProto) -> tuple[list[onnx.NodeProto], list[onnx.GraphProto]]:
+    """With the graphs that hold them, the main one first."""
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    nested = list(_nested(nodes))
+    return nodes + [node for graph in nested for node in graph.node], [model.graph, *nested]
+
+
 def describe_onnx(path: Path) -> Description:
     model = read_model(path)
     name, signature, is_ours = read_signature(model)
-    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
-    nested = list(_nested(nodes))
-    nodes += [node for graph in nested for node in graph.node]
-    tensors = [tensor for graph in (model.graph, *nested) for tensor in graph.initializer]
-    weights = {tensor.name: _bytes_of(tensor) for tensor in tensors}
+    nodes, graphs = _all_nodes(model)
+    weights = {tensor.name: _bytes_of(tensor) for graph in graphs for tensor in graph.initializer}
+    for node in nodes:
+        held = node.attribute[0].t if node.op_type == "Constant" and node.attribute else None
+        if held is not None and node.output and math.prod(held.dims) > 1:
+            weights[node.output[0]] = _bytes_of(held)
     return Description(
         "onnx", {name: signature}, Counter(map(operator_name, nodes)), weights, is_ours
     )

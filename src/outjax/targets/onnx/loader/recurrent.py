@@ -154,6 +154,5 @@ def _recurrence(
     return [outputs, *last]
 
 
-RULES.update(
-    {kind.upper(): Rule(functools.partial(_recurrence, kind)) for kind in _DEFAULT_ACTIVATIONS}
-)
+for _kind in _DEFAULT_ACTIVATIONS:
+    RULES[_kind.upper()] = Rule(functools.partial(_recurrence, _kind), untrained=(5, 6))

@@ -63,7 +63,7 @@ RULES["Einsum"] = Rule(lambda *operands, equation: jnp.einsum(equation.replace("
 
 
 @RULES.add("Gemm")
-def _load_gemm(
+def gemm(
     a: Array,
     b: Array,
     c: Value = None,

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from outjax.errors import Refusal
 from outjax.ir.sizes import Dim, is_symbolic
 from outjax.loading import windows
 from outjax.loading.graphs import Context
@@ -126,6 +127,10 @@ def _resize(
     axes = [range(x.ndim)[axis] for axis in axes or range(x.ndim)]
     before = [x.shape[axis] for axis in axes]
     lengths, factors = _lengths(before, scales, sizes, keep_aspect_ratio_policy)
+    if context.step.details < 11 and min(factors) < 1 < max(factors) and mode == "nearest":
+        raise Refusal("both shrinks and enlarges, on which runtimes disagree before opset 11")
+    if context.step.details < 11 and min(factors) < 1:
+        nearest_mode = "ceil"
     is_exact = all(map(_is_ratio, factors, before, lengths))
     like_jax = (mode, transformation) == ("linear", "half_pixel") and antialias <= exclude_outside
     if like_jax and is_exact and is_float(dtype):
@@ -167,5 +172,14 @@ def _filtered(
 
 
 @RULES.add("Upsample", static=(1,))
-def _load_upsample(x: Array, scales: Value, *, mode: str = "nearest", context: Context) -> Array:
-    return _resize(x, scales, mode=mode, context=context)
+def _load_upsample(
+    x: Array,
+    scales: Value = None,
+    *,
+    mode: str = "nearest",
+    height_scale: float = 1.0,
+    width_scale: float = 1.0,
+    context: Context,
+) -> Array:
+    scales = [1.0, 1.0, height_scale, width_scale] if scales is None else scales
+    return _resize(x, scales, mode=mode.replace("bilinear", "linear"), context=context)

@@ -115,7 +115,7 @@ def _load_slice(
     return x
 
 
-@RULES.add("Pad", static=(1, 3))
+@RULES.add("Pad", static=(1, 3), untrained=(2,))
 def _load_pad(
     x: Array, pads: Value, value: Value = None, axes: Value = None, *, mode: str = "constant"
 ) -> Array:

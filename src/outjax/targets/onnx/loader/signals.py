@@ -49,7 +49,7 @@ def _load_dft(
     return _parts(transforms[inverse][onesided](_joined(x), count, along), x)
 
 
-@RULES.add("STFT", static=(1, 3))
+@RULES.add("STFT", static=(1, 3), untrained=(2,))
 def _load_stft(
     signal: Array, step: Value, window: Value = None, length: Value = None, *, onesided: int = 1
 ) -> Array:

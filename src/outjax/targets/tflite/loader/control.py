@@ -9,6 +9,7 @@ from jax import Array, lax
 from outjax.errors import Refusal
 from outjax.loading import loops
 from outjax.loading.graphs import ALL_OPERANDS, Closure
+from outjax.loading.randomness import KEY
 from outjax.loading.values import Value
 from outjax.targets.tflite.loader.table import RULES
 
@@ -23,6 +24,8 @@ def _load_if(condition: Value, *operands: Value, **branches: Closure) -> loops.S
 
 @RULES.add("WHILE", "STABLEHLO_WHILE", raw=ALL_OPERANDS)
 def _load_while(*state: Value, cond: Closure, body: Closure) -> list[Value]:
+    if KEY in cond.graph.free | body.graph.free:
+        raise Refusal("draws random numbers at each step, which outjax does not read")
     loop = loops.Loop(body, state, loops.unchanged(body.graph))
     trips = loops.count_trips(lambda state: cond.foresee(*state)[0], body, state)
     if trips is None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from outjax.loading import arithmetic
-from outjax.loading.graphs import Context, Rule
+from outjax.loading.graphs import SAME, Context, Rule
 from outjax.loading.values import Value, cast, is_float, namespace, number, numbers
 from outjax.targets.tflite.loader.table import ACTIVATIONS, RULES
 
@@ -52,7 +52,6 @@ _IN_JAX: dict[str, Callable[..., Array]] = {
     "PRELU": lambda x, slope: jnp.where(x >= 0, x, slope * x),
     "REAL": jnp.real,
     "RELU_0_TO_1": lambda x: jnp.clip(x, 0, 1),
-    "RSQRT": lax.rsqrt,
     "SIN": jnp.sin,
     "SQUARED_DIFFERENCE": lambda x, y: jnp.square(x - y),
     "STABLEHLO_CBRT": jnp.cbrt,
@@ -60,8 +59,9 @@ _IN_JAX: dict[str, Callable[..., Array]] = {
 }
 RULES.update({name: Rule(function) for name, function in _IN_JAX.items()})
 
-RULES["DIV"] = RULES["STABLEHLO_DIVIDE"] = Rule(arithmetic.divide, folds=True)
+RULES["DIV"] = RULES["STABLEHLO_DIVIDE"] = arithmetic.DIVIDE
 RULES["STABLEHLO_REMAINDER"] = Rule(arithmetic.remainder, folds=True)
+RULES["RSQRT"] = Rule(lax.rsqrt, untrained=(0,))
 RULES["POW"] = arithmetic.POWER
 RULES["MAXIMUM"] = RULES["STABLEHLO_MAXIMUM"] = arithmetic.MAXIMUM
 RULES["MINIMUM"] = RULES["STABLEHLO_MINIMUM"] = arithmetic.MINIMUM
@@ -69,6 +69,7 @@ RULES["SELECT_V2"] = arithmetic.WHERE
 RULES["BITCAST"] = Rule(lambda x, *, context: arithmetic.bitcast(x, context.step.details), raw=(0,))
 # Quantised tensors are held as real numbers, and rounded after the step that gives them.
 RULES["QUANTIZE"] = RULES["DEQUANTIZE"] = Rule(lambda x: x.astype(jnp.float32))
+RULES["DENSIFY"] = SAME  # a sparse tensor is read as a dense one
 
 
 @RULES.add("CAST", folds=True, affine=True)

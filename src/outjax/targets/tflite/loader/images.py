@@ -86,6 +86,13 @@ def _load_transpose_conv(shape: Value, kernel: Array, *others: Value, **window: 
     return _transposed(shape, kernel.transpose(1, 2, 0, 3), *others, **window)
 
 
+@RULES.add("Convolution2DTransposeBias (custom)")
+def _load_media_pipe_transpose_conv(
+    x: Array, kernel: Array, bias: Array, *, output_shape: list[int], **window: Any
+) -> Array:
+    return _load_transpose_conv(output_shape, kernel, x, bias, **window)
+
+
 def _pool(
     function: Any,
     x: Array,

@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import struct
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,12 +11,18 @@ from typing import Any
 
 import numpy as np
 
+from outjax.errors import require
 from outjax.files.description import LoadError, check_nesting, entry_points, refuse_operators
-from outjax.loading.function import Entry, LoadedFunction, is_trainable
-from outjax.loading.graphs import Graph, Key, Rule, Step
+from outjax.loading.function import Entry, LoadedFunction
+from outjax.loading.graphs import SAME, Graph, Key, Rule, Step
+from outjax.loading.quantised import Packed
+from outjax.loading.randomness import KEY, taking_key, with_own_draws
+from outjax.loading.values import Value
+from outjax.loading.weights import is_replaceable, trained_keys
 from outjax.targets.tflite.loader import variables
-from outjax.targets.tflite.loader.quantised import dequantised, grid_of, scales_of
+from outjax.targets.tflite.loader.quantised import grid_of, packed, scales_of
 from outjax.targets.tflite.loader.reading import (
+    RANDOM,
     File,
     dtype_of_code,
     enum_names,
@@ -26,10 +33,16 @@ from outjax.targets.tflite.loader.reading import (
 )
 from outjax.targets.tflite.loader.table import ACTIVATIONS, RULES
 
-for _family in ("control", "elementwise", "images", "indexing", "layers", "shapes"):
+flexbuffers: Any = require("flatbuffers.flexbuffers", "tflite")
+
+for _family in (
+    *("control", "detection", "elementwise", "images"),
+    *("indexing", "layers", "random", "shapes"),
+):
     importlib.import_module(f"outjax.targets.tflite.loader.{_family}")
 
 _FUSED = enum_names(schema.ActivationFunctionType)
+_CONVOLUTION_OPTIONS = struct.Struct("<3i")  # MediaPipe stores those as C lays them out
 # Options that repeat what the tensors say, or only steer a kernel.
 _IDLE_OPTIONS = {
     *("asymmetric_quantize_inputs", "pot_scale_int16", "quantized_bias_type", "depth_multiplier"),
@@ -53,6 +66,15 @@ def _options(operator: Any) -> dict[str, Any]:
     return options
 
 
+def _custom_options(name: str, data: bytes) -> dict[str, Any]:
+    if name.startswith("Convolution2D"):
+        padding, stride_w, stride_h = _CONVOLUTION_OPTIONS.unpack_from(data)
+        return {"padding": padding - 1, "stride_w": stride_w, "stride_h": stride_h}
+    fields = flexbuffers.GetRoot(data).AsMap
+    named = zip(fields.Keys, fields.Values)
+    return {key.AsKey: field.Value for key, field in named if field.IsNumeric or field.IsBool}
+
+
 def _afterwards(steps: list[Step], key: Key, function: Callable[..., Any]) -> None:
     """Apply `function` to what the steps so far call `key`."""
     index = next(i for i in reversed(range(len(steps))) if key in steps[i].outputs)
@@ -66,7 +88,8 @@ class _Compiler:
         self._file = file
         self._graphs: dict[int, Graph] = {}
         self._weight_names: dict[Any, str] = {}
-        self.weights: dict[str, np.ndarray] = {}
+        self.weights: dict[str, Value] = {}
+        self.trained: set[str] = set()
         self.unsupported: list[str] = []
         # LiteRT lacks most unsigned kernels, so a file with such tensors needs all of int64.
         types = {t.type for graph in file.model.subgraphs for t in items(graph.tensors)}
@@ -88,7 +111,8 @@ class _Compiler:
             if grid := grid_of(tensors[key]):
                 outputs[position] = ("output", key)
                 steps.append(Step("an output", Rule(grid.encode), (key,), (outputs[position],), {}))
-        return replace(graph, inputs=tuple(inputs), outputs=tuple(outputs), steps=tuple(steps))
+        graph = replace(graph, inputs=tuple(inputs), outputs=tuple(outputs), steps=tuple(steps))
+        return taking_key(graph) if self._file.draws else graph
 
     def _graph(self, index: int, depth: int) -> Graph:
         check_nesting(depth)
@@ -101,36 +125,40 @@ class _Compiler:
         for operator in items(subgraph.operators):
             self._add(steps, operator, subgraph.tensors, depth)
         inputs, outputs = tuple(items(subgraph.inputs)), tuple(items(subgraph.outputs))
-        graph = Graph(inputs, outputs, tuple(steps))
-        constants: dict[Key, np.ndarray] = {}
+        graph = with_own_draws(Graph(inputs, outputs, tuple(steps)))
+        constants: dict[Key, Value] = {}
         names: dict[Key, str] = {}
         seen: Counter[Any] = Counter()
         widened = {op.inputs[0] for op in steps if op.label == "DEQUANTIZE"}
-        for key in sorted(graph.free):
+        widened |= {op.inputs[0] for op in steps if op.rule is SAME and op.outputs[0] in widened}
+        for key in sorted(graph.free - {KEY}):
             tensor = subgraph.tensors[key]
             array = constants[key] = self._constant(tensor, subgraph.tensors)
-            if key in widened:
-                array = constants[key] = array.astype(np.float32, copy=False)
+            if key in widened and not isinstance(array, Packed):
+                keeps = key in graph.data_keys and is_replaceable(array)
+                array = constants[key] = Packed(array) if keeps else array.astype(np.float32)
             is_stored = self._file.buffer(tensor.buffer).size
-            if is_stored and key in graph.data_keys and is_trainable(array):
+            if is_stored and key in graph.data_keys and is_replaceable(array):
                 # Signatures share a weight through its buffer. Within one, converters also
                 # share a buffer between weights that merely start out equal.
                 kind = (tensor.buffer, array.shape, tensor.type, tuple(scales_of(tensor)))
                 seen[kind] += 1
                 names[key] = self._weight((kind, seen[kind]), text(tensor.name), array)
-        return replace(graph, constants=constants, weight_names=names).computing(outputs)
+        graph = replace(graph, constants=constants, weight_names=names).computing(outputs)
+        self.trained.update(names[key] for key in trained_keys(graph) & names.keys())
+        return graph
 
-    def _weight(self, identity: Any, name: str, array: np.ndarray) -> str:
+    def _weight(self, identity: Any, name: str, array: Value) -> str:
         if identity not in self._weight_names:
             while not name or name in self.weights:
                 name = f"{name}_{len(self.weights)}"
             self._weight_names[identity], self.weights[name] = name, array
         return self._weight_names[identity]
 
-    def _constant(self, tensor: Any, tensors: Any) -> np.ndarray:
+    def _constant(self, tensor: Any, tensors: Any) -> Value:
         array, shape = self._file.stored(tensor), items(tensor.shape)
         if array is not None:
-            return dequantised(array, tensor, lambda index: self._file.stored(tensors[index]))
+            return packed(array, tensor, lambda index: self._file.stored(tensors[index]))
         if not tensor.isVariable and 0 not in shape:
             raise LoadError(f"the tensor {text(tensor.name)!r} has neither data nor an operator")
         # A recurrent layer's state starts at zero on every call.
@@ -141,6 +169,8 @@ class _Compiler:
         name = self._file.operator_name(operator)
         options: dict[str, Any] = {}
         rule = RULES[name]
+        if name.endswith("(custom)"):
+            options = _custom_options(name, bytes(items(operator.customOptions)))
         for option, value in _options(operator).items():
             if option.endswith("_subgraph_index"):
                 options[option.removesuffix("_subgraph_index")] = self._graph(value, depth + 1)
@@ -155,13 +185,16 @@ class _Compiler:
             self.unsupported.append(f"{name} fused with {activation}")
         self.unsupported += [f"{name} with the option {k}" for k in options if not rule.takes(k)]
         inputs = tuple(None if key < 0 else key for key in items(operator.inputs))
+        inputs = (KEY, *inputs) if name in RANDOM else inputs
         outputs = tuple(items(operator.outputs))
+        if "output_shape" in rule.parameters:
+            options["output_shape"] = items(tensors[outputs[0]].shape)
         steps.append(
             Step(name, rule, inputs, outputs, options, dtype_of_code(tensors[outputs[0]].type))
         )
         if activation in ACTIVATIONS:
             _afterwards(steps, outputs[0], ACTIVATIONS[activation])
-        for key in outputs:
+        for key in () if rule is SAME else outputs:
             if grid := grid_of(tensors[key]):
                 _afterwards(steps, key, grid.snap)
 
@@ -180,10 +213,14 @@ def load_tflite(path: Path) -> LoadedFunction:
         entries = {}
         for name in entry_points({name: entry.signature for name, entry in functions.items()}):
             _, signature, is_ours = functions[name]
+            if file.draws and signature.state:
+                refuse_operators(["random numbers beside variables"])
             gradient = graphs[signature.gradient].run if signature.gradient else None
             entries[name] = Entry(signature, graphs[name].run, gradient, is_ours)
             if other := variables.thread_recurrent_state(file, functions[name]):
                 with_state = Entry(other.signature, compiler.entry(other.subgraph).run)
                 entries[name] = replace(entries[name], with_state=with_state)
         used = set().union(*(graphs[name].all_weight_names for name in entries))
-    return LoadedFunction(path, entries, {name: compiler.weights[name] for name in used})
+    weights = {name: compiler.weights[name] for name in used}
+    is_ours = all(entry.exported_by_outjax for entry in entries.values())
+    return LoadedFunction(path, entries, weights, () if is_ours else used - compiler.trained)

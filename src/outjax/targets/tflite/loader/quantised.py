@@ -1,15 +1,17 @@
-"""Quantised tensors. They are computed with as the real numbers that they stand for."""
+"""The quantisation parameters of tensors."""
 
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from outjax.errors import UnsupportedOpError
+from outjax.loading.quantised import Packed, dequantize, saturate, snapped, unpacked
+from outjax.loading.values import Value
+from outjax.loading.weights import is_replaceable
 from outjax.targets.tflite.loader.reading import dtype_of_code, items, schema
 
 
@@ -21,19 +23,13 @@ class Grid(NamedTuple):
     dtype: np.dtype
 
     def encode(self, x: Array) -> Array:
-        limits, steps = jnp.iinfo(self.dtype), jax.lax.round(x / np.float32(self.scale))
-        return jnp.clip(steps + self.zero, float(limits.min), float(limits.max)).astype(self.dtype)
+        return saturate(jax.lax.round(x / np.float32(self.scale)) + self.zero, self.dtype)
 
     def decode(self, x: Array) -> Array:
-        return (x.astype(jnp.float32) - self.zero) * np.float32(self.scale)
+        return dequantize(x, np.float32(self.scale), np.float32(self.zero))
 
     def snap(self, x: Array) -> Array:
-        """Gradients pass straight through the rounding."""
-        limits = jnp.iinfo(self.dtype)
-        clipped = jnp.clip(
-            x, *(self.scale * (int(n) - self.zero) for n in (limits.min, limits.max))
-        )
-        return self.decode(self.encode(x)) + (clipped - jax.lax.stop_gradient(clipped))
+        return snapped(x, self.encode(x), np.float32(self.scale), np.float32(self.zero))
 
 
 def scales_of(tensor: Any) -> list[float]:
@@ -51,26 +47,24 @@ def grid_of(tensor: Any) -> Grid | None:
     return Grid(scales[0], zero, dtype_of_code(tensor.type))
 
 
-def dequantised(array: np.ndarray, tensor: Any, stored: Callable[[int], Any]) -> np.ndarray:
-    """A constant's real values. `stored` reads another tensor of its subgraph."""
-    parameters = tensor.quantization
+def packed(array: np.ndarray, tensor: Any, stored: Callable[[int], Any]) -> Value:
+    """A constant, with its scales if it has any. `stored` reads another tensor of its subgraph."""
+    parameters, scales = tensor.quantization, scales_of(tensor)
     if parameters and isinstance(details := parameters.details, schema.BlockwiseQuantizationT):
         if len(items(details.blockShape)) and math.prod(details.blockShape[:-1]) != 1:
             raise UnsupportedOpError("it has weights that are quantised in blocks of several rows")
-        blocks = array.reshape(-1, details.blockSize or details.blockShape[-1]).astype(np.float32)
-        zeros = stored(details.zeroPoints) if details.zeroPoints > 0 else None
-        centred = blocks if zeros is None else blocks - zeros.reshape(-1, 1)
-        return (
-            (centred * stored(details.scales).reshape(-1, 1))
-            .astype(np.float32)
-            .reshape(array.shape)
-        )
-    scales = scales_of(tensor)
-    if not any(scales):
+        block = int(details.blockSize or details.blockShape[-1])
+        shape = (*array.shape[:-1], array.shape[-1] // block)
+        zero = stored(details.zeroPoints).reshape(shape) if details.zeroPoints > 0 else None
+        layout = stored(details.scales).reshape(shape), zero, array.ndim - 1, block
+    elif any(scales):
+        # Converters leave a depthwise kernel's axis on its bias.
+        axis = min(parameters.quantizedDimension, array.ndim - 1)
+        zeros = np.array(items(parameters.zeroPoint) or [0], np.float32)
+        if array.ndim and not {len(scales), len(zeros)} <= {1, array.shape[axis]}:
+            raise ValueError
+        layout = np.array(scales, np.float32), zeros, axis, 0
+    else:
         return array
-    # Converters leave a depthwise kernel's axis on its bias.
-    trailing = max(array.ndim - 1 - parameters.quantizedDimension, 0)
-    shape = (-1, *[1] * trailing) if len(scales) > 1 else ()
-    zeros = np.array(items(parameters.zeroPoint) or [0], np.float32)
-    centred = array.astype(np.float32) - zeros.reshape(shape if zeros.size > 1 else ())
-    return np.asarray(centred * np.array(scales, np.float32).reshape(shape))
+    weight = Packed(array.astype(dtype_of_code(tensor.type), copy=False), *layout)
+    return weight if is_replaceable(weight) else np.asarray(unpacked(weight))

@@ -1,6 +1,7 @@
 """Parsing a TFLite file and its tensors, trusting nothing that it declares. Imports no JAX."""
 
 import contextlib
+import functools
 import math
 import struct
 from collections import Counter
@@ -21,11 +22,13 @@ from outjax.files.description import (
     foreign_signature,
 )
 from outjax.files.signature import MAIN, METADATA_KEY, Port, Signature, read_metadata
+from outjax.targets.tflite.loader.sparse import densified
 
 schema: Any = require("ai_edge_litert.schema_py_generated", "tflite")
 
 _PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2}
 _OFFSET_BYTES = 4
+RANDOM = ("MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM")
 
 
 def enum_names(enum: type) -> dict[int, str]:
@@ -95,9 +98,11 @@ class File:
         data, shape = self.buffer(tensor.buffer), items(tensor.shape)
         if not data.size:
             return None
-        if tensor.sparsity:
-            raise UnsupportedOpError("it holds sparse tensors")
         dtype, count = dtype_of_code(tensor.type), math.prod(shape)
+        if tensor.sparsity:
+            if dtype.name in _PACKED_BITS:
+                raise UnsupportedOpError(f"it holds a sparse tensor of {dtype}")
+            return densified(data.view(dtype), shape, tensor.sparsity)
         bits = _PACKED_BITS.get(dtype.name, 8 * dtype.itemsize)
         if min(shape, default=0) < 0 or data.size < (needed := (count * bits + 7) // 8):
             raise LoadError(
@@ -116,6 +121,11 @@ class File:
         name = _BUILTINS.get(number, f"builtin {number}")
         return f"{text(code.customCode)} (custom)" if name == "CUSTOM" else name
 
+    @functools.cached_property
+    def draws(self) -> bool:
+        operators = (op for graph in self.model.subgraphs for op in items(graph.operators))
+        return any(self.operator_name(operator) in RANDOM for operator in operators)
+
     def _recorded(self) -> dict[str, Signature]:
         for entry in items(self.model.metadata):
             if text(entry.name) == METADATA_KEY:
@@ -131,7 +141,9 @@ class File:
             inputs = _ports(subgraph, subgraph.inputs, items(definition.inputs))
             outputs = _ports(subgraph, subgraph.outputs, items(definition.outputs))
             is_ours = name in recorded and describes(recorded[name], inputs, outputs)
-            signature = recorded[name] if is_ours else foreign_signature(inputs, outputs)
+            signature = (
+                recorded[name] if is_ours else foreign_signature(inputs, outputs, draws=self.draws)
+            )
             found[name] = EntryPoint(definition.subgraphIndex, signature, is_ours)
         return found
 

@@ -145,7 +145,7 @@ def _load_strided_slice(
     return x
 
 
-@RULES.add("PAD", "PADV2", static=(1,))
+@RULES.add("PAD", "PADV2", static=(1,), untrained=(2,))
 def _load_pad(x: Array, widths: Value, value: Value = None) -> Array:
     return shapes.pad(x, _pairs(widths), value)
 
