@@ -168,7 +168,7 @@ MISTAKES = [
     (jnp.sin, {"shapes": "a*b, 3"}, ["cannot be read off"]),
     (jnp.sin, {"shapes": ("b, 3", None)}, ["one entry for each"]),
     (jnp.sin, {"shapes": "b, 3", "constraints": ["b >= 4"]}, ["b = 2", "b >= 4"]),
-    (jnp.sin, {"opset": 17}, ["18 to 26"]),
+    (jnp.sin, {"opset": 12}, ["13 to 26"]),
     (jnp.sin, {"opsett": 20}, ["no option 'opsett'"]),
     (jnp.sin, {"input_names": ["a", "b"]}, ["needs 1 names"]),
     (lambda x: "text", {}, ["is a str"]),
@@ -244,7 +244,7 @@ def test_debug_print_is_dropped_with_a_warning(path):
 def test_a_mismatch_names_the_first_wrong_op_and_its_line(path, monkeypatch):
     broken = Support("ONNX", rules.support_at(23))
     broken.emitters[ops.cos] = [(always, lambda out, node: out("Sin", *node.inputs))]
-    monkeypatch.setattr(target, "support_at", lambda _: broken)
+    monkeypatch.setattr(target, "support_for", lambda _: broken)
 
     def wave(x):
         y = jnp.cos(x * 2)

@@ -61,7 +61,7 @@ def test_recurrent_cells_are_whole(operator, cell, reverse, path):
     assert report.operators[operator] == 1
 
 
-@pytest.mark.parametrize("opset", range(18, 27))
+@pytest.mark.parametrize("opset", range(13, 27))
 def test_every_opset(opset, path):
     def block(x):
         x = jax.nn.dot_product_attention(x, x, x, is_causal=True)

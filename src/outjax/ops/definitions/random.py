@@ -28,7 +28,7 @@ def threefry(key0: Array, key1: Array, x0: Array, x1: Array) -> tuple[Array, Arr
         for turn in _ROTATIONS[(group - 1) % 2]:
             x0 = x0 + x1
             # A rotation, from the kernels that every runtime has and runs fastest.
-            x1 = (x1 * np.uint32(2**turn)) ^ shifted_down(x1, 32 - turn) ^ x0
+            x1 = (x1 * np.uint32(2**turn) + shifted_down(x1, 32 - turn)) ^ x0
         x0, x1 = x0 + keys[group % 3], x1 + (keys[(group + 1) % 3] + np.uint32(group))
     return x0, x1
 

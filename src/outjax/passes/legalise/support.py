@@ -1,5 +1,6 @@
 """What a target supports: a table of rules, each guarded by conditions that give their reason."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -50,6 +51,11 @@ def max_rank(limit: int) -> Condition:
 
 def constant_operand(index: int) -> Condition:
     return requires(f"operand {index} constant", lambda node: node.inputs[index].op is CONSTANT)
+
+
+def combines(*kinds: str) -> Condition:
+    """Of a scatter."""
+    return requires(" or ".join(kinds), lambda node: node.attrs["combine"] in kinds)
 
 
 always = Condition(lambda node: None)
@@ -115,6 +121,28 @@ class Support:
             return function
 
         return add
+
+    def withholds(self, *ops: Op, when: Condition = always, reason: str = "") -> None:
+        """The `emits` rules so far no longer serve these nodes, which are legalised instead."""
+        objection = reason or "it has no kernel that gets this right"
+        elsewhere = Condition(lambda node: None if when.objection(node) else objection)
+        for op in filter(self.emitters.__contains__, ops):
+            self.emitters[op] = [(elsewhere & old, emit) for old, emit in self.emitters[op]]
+
+    def substitutes(self, function: Callable[..., Any], *ops: Op, when: Condition = always) -> None:
+        """Compute these nodes by a JAX function, whatever other rules there are so far.
+
+        The function is called as a definition is, and is given the `op` if it has that parameter.
+        """
+        takes_op = "op" in inspect.signature(function).parameters
+
+        def rule(builder: Builder, node: Node) -> list[Node]:
+            attrs = {**node.attrs, "op": node.op} if takes_op else node.attrs
+            return expand(builder, function, *node.inputs, **attrs)
+
+        self.withholds(*ops, when=when)
+        for op in ops:
+            self.lowerings[op].insert(0, (when, rule))
 
     def emitter(self, node: Node) -> Callable[..., Any] | None:
         if self.limit.objection(node) is None and not lacks_elements(node):

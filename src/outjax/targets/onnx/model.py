@@ -18,6 +18,7 @@ from outjax.targets.onnx.writer import Body, Call, Shared, element_type
 
 LARGEST_EMBEDDED_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the graph
 _SMALL_BYTES = 1024  # such constants stay in the graph, and inside the function that uses them
+_IR_OF_FUNCTIONS = 8
 _PAGE = 1 << 16  # external weights are aligned so that they can be mapped on any system
 
 
@@ -73,10 +74,11 @@ class Assembler:
         own = [helper.make_opsetid(FUNCTION_DOMAIN, 1)] if self.functions else []
         for function in self.functions.values():
             function.opset_import.extend(self.opsets + own)
+        ir_version = helper.find_min_ir_version_for(self.opsets)
         return helper.make_model(
             graph,
             opset_imports=self.opsets + own,
-            ir_version=helper.find_min_ir_version_for(self.opsets),
+            ir_version=max(ir_version, _IR_OF_FUNCTIONS) if self.functions else ir_version,
             functions=list(self.functions.values()),
             producer_name="outjax",
         )

@@ -14,12 +14,11 @@ from outjax.passes.tune import FOR_INTERPRETERS
 from outjax.system.isolation import isolated
 from outjax.targets.onnx import runner
 from outjax.targets.onnx.model import Assembler, store
-from outjax.targets.onnx.rules import support_at
-from outjax.targets.onnx.rules.table import BITCAST_OPSET
+from outjax.targets.onnx.opsets import lowest_opset, support_for
+from outjax.targets.onnx.rules.table import BITCAST_OPSET, OPSETS
 from outjax.targets.onnx.writer import Body, Shared, standalone
 from outjax.targets.protocol import Function, Target, Written
 
-OPSETS = range(18, 27)
 _DEEPEST_NESTING = 30  # a subgraph is three messages deep, and protobuf reads a hundred
 
 
@@ -47,33 +46,38 @@ def _ports(function: Function) -> list[str]:
 
 
 class OnnxTarget(Target):
-    def __init__(self, opset: int = 23) -> None:
-        if opset not in OPSETS:
+    def __init__(self, opset: int | None = None) -> None:
+        if opset is not None and opset not in OPSETS:
             raise UsageError(f"opset={opset!r} is not one of {OPSETS[0]} to {OPSETS[-1]}.")
-        self.opset = int(opset)
-        self.backend = Backend(support_at(self.opset), FOR_INTERPRETERS, channels_last=False)
+        self.opset = opset and int(opset)
+        self.backend = Backend(support_for(self.opset), FOR_INTERPRETERS, channels_last=False)
         self._uncalled: set[str] = set()
 
     def write(self, functions: Sequence[Function], path: Path) -> Written:
         main, *others = functions
         self._uncalled = {function.name for function in others}
-        shared = Shared(self.backend.support, self.opset)
-        body = self._body(shared, main, functions)
-        uncalled = {
-            other.name: (self._body(shared, other, functions), _ports(other)) for other in others
-        }
+        graphs = {function.name: self._prepared(function, functions) for function in functions}
+        support = self.backend.support
+        opset, notes = (self.opset, []) if self.opset else lowest_opset(graphs.values(), support)
+        shared = Shared(support, opset, for_cpu=support is support_for(self.opset))
+
+        def body(function: Function) -> Body:
+            names = [port.name for port in function.signature.inputs]
+            return standalone(shared, graphs[function.name], names)
+
+        called = body(main)
+        uncalled = {other.name: (body(other), _ports(other)) for other in others}
         assembler = Assembler(shared)
-        model = assembler.model(main.title or main.name, body, _ports(main), uncalled)
+        model = assembler.model(main.title or main.name, called, _ports(main), uncalled)
         metadata = write_metadata({function.name: function.signature for function in functions})
         model.metadata_props.add(key=METADATA_KEY, value=metadata)
-        return Written(assembler.operators, store(model, assembler.weights, path))
+        return Written(assembler.operators, notes + store(model, assembler.weights, path))
 
-    def _body(self, shared: Shared, function: Function, file: Sequence[Function]) -> Body:
-        if self.opset < BITCAST_OPSET:
+    def _prepared(self, function: Function, file: Sequence[Function]) -> Graph:
+        if self.opset != BITCAST_OPSET:
             _refuse_signed_nan(function)
         _refuse_deep_nesting(function.graph)
-        graph = prepare(function.graph, self.backend, [other.graph for other in file])
-        return standalone(shared, graph, [port.name for port in function.signature.inputs])
+        return prepare(function.graph, self.backend, [other.graph for other in file])
 
     def run(self, path: Path, function: Function, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         if function.name in self._uncalled:

@@ -56,6 +56,7 @@ class Shared:
 
     support: Support
     opset: int
+    for_cpu: bool = False  # allows the spellings that only ONNX Runtime's CPU kernels gain by
     constants: dict[Data, str] = field(default_factory=dict)
     types: dict[str, Type] = field(default_factory=dict)
     numbers: Any = field(default_factory=itertools.count)
@@ -155,11 +156,12 @@ class Writer:
         return self(_SIZE_OPERATORS[name], left, right)
 
     def measure_sizes(self, names: Sequence[str], types: Sequence[Type]) -> None:
-        self._variables = sizes.bind(
-            [type.shape for type in types],
-            lambda index, axis: self("Shape", names[index], start=axis, end=axis + 1),
-            self._arithmetic,
-        )
+        def measure(index: int, axis: int) -> str:
+            if self.opset < 15:
+                return self("Gather", self("Shape", names[index]), self.ints([axis]), axis=0)
+            return self("Shape", names[index], start=axis, end=axis + 1)
+
+        self._variables = sizes.bind([type.shape for type in types], measure, self._arithmetic)
 
     def emit(self, graph: Graph, inputs: Sequence[str]) -> list[str]:
         """Write a graph's nodes here, and give the names of its outputs."""

@@ -6,10 +6,10 @@ from typing import Any
 
 from outjax import ops
 from outjax.ir import Graph, Node, Type, sizes
-from outjax.ir.types import BOOL, I64
+from outjax.ir.types import BF16, BOOL, I64
 from outjax.passes.legalise.support import requires
 from outjax.passes.simplify.control import Loop
-from outjax.targets.onnx.rules.table import RULES
+from outjax.targets.onnx.rules.table import RULES, SINCE_OPSET
 from outjax.targets.onnx.writer import Body, Writer, standalone
 
 _FLAG, _COUNTER = Type((), BOOL), Type((), I64)
@@ -19,7 +19,16 @@ def _types(nodes: Sequence[Node]) -> list[Type]:
     return [node.type for node in nodes]
 
 
-@RULES.emits(ops.cond)
+# The subgraphs' values are of the types that their operator allows.
+_without_bfloat16 = requires(
+    "opset 16 for bfloat16",
+    lambda node: all(type.dtype != BF16 for type in (*node.types, *_types(node.inputs))),
+)
+_has_steps = requires("at least one step", lambda node: sizes.surely_le(1, node.attrs["length"]))
+
+
+@RULES.emits(ops.cond, when=_without_bfloat16)
+@SINCE_OPSET[16].emits(ops.cond)
 def _emit_cond(out: Writer, node: Node) -> list[str]:
     condition, *operands = map(out.value, node.inputs)
 
@@ -34,7 +43,8 @@ def _emit_cond(out: Writer, node: Node) -> list[str]:
     return out.several("If", len(node.types), condition, **branches)
 
 
-@RULES.emits(ops.while_loop)
+@RULES.emits(ops.while_loop, when=_without_bfloat16)
+@SINCE_OPSET[16].emits(ops.while_loop)
 def _emit_while_loop(out: Writer, node: Node) -> list[str]:
     operands, count = [out.value(x) for x in node.inputs], len(node.types)
     inner = out.nested()
@@ -46,9 +56,8 @@ def _emit_while_loop(out: Writer, node: Node) -> list[str]:
     return out.several("Loop", count, "", enters, *operands[:count], body=body)
 
 
-@RULES.emits(
-    ops.scan, when=requires("at least one step", lambda n: sizes.surely_le(1, n.attrs["length"]))
-)
+@RULES.emits(ops.scan, when=_has_steps & _without_bfloat16)
+@SINCE_OPSET[16].emits(ops.scan, when=_has_steps)
 def _emit_scan(out: Writer, node: Node) -> list[str]:
     loop, inner = Loop.of(node), out.nested()
     moving = [*loop.carries, *loop.sequences]

@@ -9,12 +9,12 @@ from outjax import ops
 from outjax.ir import Node
 from outjax.ir.sizes import is_static
 from outjax.ir.types import BOOL, F32, F64, I64
-from outjax.passes.legalise.support import dtypes, requires
+from outjax.passes.legalise.support import combines, dtypes
 from outjax.passes.matching import splat
-from outjax.targets.onnx.rules.table import INTEGERS, RULES, is_storable
+from outjax.targets.onnx.rules.table import INTEGERS, RULES, SINCE_OPSET, is_storable
 from outjax.targets.onnx.writer import Writer
 
-_REDUCTIONS = {"set": "none", "add": "add", "multiply": "mul", "min": "min", "max": "max"}
+_REDUCTIONS = {"add": "add", "multiply": "mul", "min": "min", "max": "max"}
 _MOST_SCATTERED_ROWS = 1024
 _SERIAL_ELEMENTS = 1 << 17
 _MOST_BATCHES = 64
@@ -50,25 +50,27 @@ def _split(out: Writer, x: Node | str, sizes: list[int]) -> Sequence[Node | str]
     return out.several("Split", len(sizes), x, out.ints(sizes)) if len(sizes) > 1 else [x]
 
 
-@RULES.emits(ops.scatter_rows, when=dtypes(*INTEGERS, F32, F64))
-@RULES.emits(
-    ops.scatter_rows, when=dtypes(BOOL) & requires("set", lambda n: n.attrs["combine"] == "set")
-)
+_is_scattered = dtypes(*INTEGERS, F32, F64)
+
+
+@RULES.emits(ops.scatter_rows, when=dtypes(BOOL, *INTEGERS, F32, F64) & combines("set"))
+@SINCE_OPSET[16].emits(ops.scatter_rows, when=_is_scattered & combines("add", "multiply"))
+@SINCE_OPSET[18].emits(ops.scatter_rows, when=_is_scattered & combines("min", "max"))
 def _emit_scatter_rows(out: Writer, node: Node) -> str:
     (x, rows, updates), combine = node.inputs, node.attrs["combine"]
 
     def scatter(into: Node | str, values: Node | str, combine: str) -> str:
-        reduction = _REDUCTIONS[combine]
+        reduction = {} if combine == "set" else {"reduction": _REDUCTIONS[combine]}
         if x.rank > 1 and combine != "set" and (sizes := _serial_batches(x, updates)):
             places = out.cast(out("Unsqueeze", rows, out.ints([1])), I64)
             for batch in zip(*(_split(out, array, sizes) for array in (places, values))):
-                into = out("ScatterND", into, *batch, reduction=reduction)
+                into = out("ScatterND", into, *batch, **reduction)
             return str(into)
         places = out.value(rows)
         if x.rank > 1:
             column = out("Unsqueeze", rows, out.ints(range(1, x.rank)))
             places = out("Expand", column, out.ints(updates.shape))
-        return out("ScatterElements", into, places, values, reduction=reduction)
+        return out("ScatterElements", into, places, values, **reduction)
 
     result = scatter(x, updates, combine)
     if combine not in ("min", "max") or node.dtype not in (F32, F64):

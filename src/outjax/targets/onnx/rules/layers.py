@@ -87,12 +87,11 @@ def _would_be_fused(out: Writer, norm: Node) -> bool:
     return all(term.rank == 3 and term.shape[1:] == x.shape[1:] for term in x.inputs)
 
 
-@RULES.emits(ops.layer_norm, when=_on_trailing_axes)
+@SINCE_OPSET[17].emits(ops.layer_norm, when=_on_trailing_axes)
 @SINCE_OPSET[23].emits(ops.rms_norm, when=_on_trailing_axes)
 def _emit_norm(out: Writer, node: Node) -> str:
     x = node.inputs[0]
-    # A Sum is not fused. WebGPU has none, and a web page's opset is lower.
-    as_sum = out.opset >= 23 and _would_be_fused(out, node)
+    as_sum = out.shared.for_cpu and _would_be_fused(out, node)  # a Sum is not fused
     return out(
         "LayerNormalization" if node.op is ops.layer_norm else "RMSNormalization",
         out("Sum", *x.inputs) if as_sum else x,

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from outjax import ops
 from outjax.ir import Node
-from outjax.ir.sizes import is_static
+from outjax.ir.sizes import is_static, surely_le
 from outjax.ir.types import F32, F64, I32, I64
 from outjax.ops.shapes import Axes
 from outjax.passes.analysis import may_be_nan, value_range
@@ -23,11 +23,29 @@ _OPERATORS = {
     ops.mean: "ReduceMean",
     ops.logsumexp: "ReduceLogSumExp",
 }
+_MOST_FUSED_SQUARES = 1024  # up to here a node costs more than its loop
 _is_wide_integer = dtypes(I32, I64)
 
 
 def _reduce(out: Writer, node: Node, x: Node | str, operator: str, keepdims: int = 1) -> str:
-    return out(operator, x, out.ints(node.attrs["axes"]), keepdims=keepdims)
+    axes = node.attrs["axes"]
+    if out.opset < 18 and operator != "ReduceSum":
+        return out(operator, x, axes=axes, keepdims=keepdims)
+    return out(operator, x, out.ints(axes), keepdims=keepdims)
+
+
+def _sum_of_magnitudes(out: Writer, node: Node) -> str:
+    """NaN exactly when an element is."""
+    [x] = node.inputs
+    if x.dtype == F64:  # ONNX Runtime 1.19 has no such ReduceL1
+        return _reduce(out, node, out("Abs", x), "ReduceSum")
+    return _reduce(out, node, x, "ReduceL1")
+
+
+def _sums_few_squares(node: Node) -> bool:
+    [x] = node.inputs
+    is_square = x.op is ops.mul and x.inputs[0] is x.inputs[1] and x.dtype == F32
+    return node.op is ops.reduce_sum and is_square and surely_le(x.size, _MOST_FUSED_SQUARES)
 
 
 def reduce_directly(out: Writer, node: Node, keepdims: int = 1) -> str | None:
@@ -35,6 +53,8 @@ def reduce_directly(out: Writer, node: Node, keepdims: int = 1) -> str | None:
     [x] = node.inputs
     if node.op not in _OPERATORS or (node.op in (ops.reduce_max, ops.reduce_min) and may_be_nan(x)):
         return None
+    if out.shared.for_cpu and _sums_few_squares(node) and out.graph.uses[x] == 1:
+        return _reduce(out, node, x.inputs[0], "ReduceSumSquare", keepdims)
     return _reduce(out, node, x, _OPERATORS[node.op], keepdims)
 
 
@@ -85,12 +105,9 @@ def _emit_reduce_max(out: Writer, node: Node) -> str:
     if direct := reduce_directly(out, node):
         return direct
     [x] = node.inputs
-    # A sum of magnitudes is NaN exactly when an element is, and Max and Min do pass NaN on.
-    marker = out("Max", out.constant(math.inf, x.dtype), _reduce(out, node, x, "ReduceL1"))
+    total = _sum_of_magnitudes(out, node)
     extreme = _reduce(out, node, x, _OPERATORS[node.op])
-    if node.op is ops.reduce_max:
-        return out("Min", extreme, marker)
-    return out("Max", extreme, out("Neg", marker))
+    return out("Where", out("Equal", total, total), extreme, total)
 
 
 @RULES.emits(ops.argmax, ops.argmin, when=is_orderable)
@@ -99,7 +116,7 @@ def _emit_argmax(out: Writer, node: Node) -> str:
     position = out("ArgMax" if node.op is ops.argmax else "ArgMin", x, axis=axis)
     if may_be_nan(x):
         first_nan = out("ArgMax", out.cast(out("IsNaN", x), I32), axis=axis)
-        any_nan = out("IsNaN", _reduce(out, node, x, "ReduceL1"))
+        any_nan = out("IsNaN", _sum_of_magnitudes(out, node))
         position = out("Where", any_nan, first_nan, position)
     return out.cast(position, I32)
 

@@ -1,15 +1,20 @@
 """Ops that rearrange elements."""
 
+import math
+
 import numpy as np
+from jax import Array, core
 
 from outjax import ops
-from outjax.ir import Node, Shape, Trait
+from outjax.ir import Builder, Node, Shape, Trait
 from outjax.ir.sizes import is_static, is_symbolic, surely_le
 from outjax.ir.types import BOOL, F32, I8, I32, I64, U8, U32, U64
+from outjax.ops.declare import core_op
 from outjax.ops.shapes import slice_limits
-from outjax.passes.legalise.support import dtypes
+from outjax.passes.analysis import may_be_empty
+from outjax.passes.legalise.support import dtypes, requires
 from outjax.targets.onnx.rules.reductions import reduce_directly
-from outjax.targets.onnx.rules.table import FLOATS, RULES, is_storable
+from outjax.targets.onnx.rules.table import FLOATS, RULES, SINCE_OPSET, is_storable
 from outjax.targets.onnx.writer import Writer
 
 
@@ -19,12 +24,33 @@ def reshape(out: Writer, x: Node | str, old: Shape, new: Shape) -> str:
         0 if is_symbolic(n) and old[axis : axis + 1] == (n,) else n for axis, n in enumerate(new)
     ]
     free = [size for size in short if is_symbolic(size)]
-    if len(free) > 1 or not all(surely_le(1, size) for size in new):
-        return out("Reshape", x, out.ints(new), allowzero=1)
-    return out("Reshape", x, out.ints(-1 if is_symbolic(size) else size for size in short))
+    has_elements = all(surely_le(1, size) for size in new)
+    if has_elements and len(free) <= 1:
+        return out("Reshape", x, out.ints(-1 if is_symbolic(size) else size for size in short))
+    if has_elements:
+        return out("Reshape", x, out.ints(new))
+    return out("Reshape", x, out.ints(new), allowzero=1)
 
 
-@RULES.emits(ops.reshape, when=is_storable)
+def _has_elements(node: Node) -> bool:
+    return not any(map(may_be_empty, node.shape))
+
+
+@RULES.rewrites(ops.reshape, when=is_storable)
+def _reshape_with_elements(b: Builder, node: Node) -> Node | None:
+    """Before `allowzero`, a size of 0 means "as before". So each axis is given an element."""
+    [x], shape = node.inputs, tuple(core.max_dim(size, 1) for size in node.shape)
+    if _has_elements(node):
+        return None
+    flat = b(flattened, x)
+    padded = b(ops.pad, flat, 0, padding=((0, math.prod(shape) - x.size),))
+    starts, strides = (0,) * node.rank, (1,) * node.rank
+    whole = b(ops.reshape, padded, shape=shape)
+    return b(ops.strided_slice, whole, starts=starts, sizes=node.shape, strides=strides)
+
+
+@RULES.emits(ops.reshape, when=is_storable & requires("elements", _has_elements))
+@SINCE_OPSET[14].emits(ops.reshape, when=is_storable)
 def _emit_reshape(out: Writer, node: Node) -> str:
     [x] = node.inputs
     if x.op.has(Trait.REDUCTION) and out.graph.uses[x] == 1:
@@ -32,6 +58,16 @@ def _emit_reshape(out: Writer, node: Node) -> str:
         if squeezed == node.shape and (direct := reduce_directly(out, x, keepdims=0)):
             return direct
     return reshape(out, x, x.shape, node.shape)
+
+
+@core_op(lambda x: x.with_shape((x.size,)), Trait.MOVES_DATA)
+def flattened(x: Array) -> Array:
+    return x.ravel()
+
+
+@RULES.emits(flattened, when=is_storable)
+def _emit_flattened(out: Writer, node: Node) -> str:
+    return out("Reshape", *node.inputs, out.ints([-1]))
 
 
 @RULES.emits(ops.transpose, when=is_storable)

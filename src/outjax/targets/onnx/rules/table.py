@@ -13,6 +13,7 @@ RULES.guards += [
 ]
 SINCE_OPSET: dict[int, Support] = defaultdict(lambda: Support("ONNX"))
 
+OPSETS = range(13, 27)
 BITCAST_OPSET = 26
 
 SINGLE = (F16, F32)

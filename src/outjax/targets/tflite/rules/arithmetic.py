@@ -67,14 +67,14 @@ def _emit_mul(out: Writer, node: Node) -> Tensor:
 
 
 emit_as({ops.add: "ADD", ops.sub: "SUB"}, numbers)
-emit_as({ops.mul: "MUL"}, dtypes(F32, I32, I64, U32) & few_axes)
+emit_as({ops.mul: "MUL"}, numbers)
 emit_as({ops.div: "DIV", ops.absolute: "ABS", ops.sign: "SIGN"}, _words)
 emit_as({ops.neg: "NEG", floor_mod: "FLOOR_MOD"}, _integers)
 emit_as({ops.floor: "FLOOR", ops.ceil: "CEIL", ops.round_even: "ROUND"}, floats)
 emit_as({ops.tanh: "TANH"}, floats)
 emit_as({ops.bit_and: "LOGICAL_AND", ops.bit_or: "LOGICAL_OR"}, _booleans)
 emit_as({ops.bit_xor: "NOT_EQUAL"}, _booleans)
-emit_as({ops.bit_xor: "BITWISE_XOR"}, dtypes(I8, I16, I32, U8, U16, U32) & few_axes)
+emit_as({ops.bit_xor: "BITWISE_XOR"}, dtypes(I8, I16, I32, U8, U16) & few_axes)
 emit_as({ops.shift_right_arithmetic: "RIGHT_SHIFT"}, dtypes(I8, I16, I32) & few_axes)
 emit_as({ops.shift_right_logical: "RIGHT_SHIFT"}, dtypes(U8, U16, U32) & few_axes)
 emit_as({ops.bitcast: "BITCAST"}, dtypes(*STORED))

@@ -9,7 +9,7 @@ from outjax.ir import CONSTANT, Builder, Dim, Node, Type
 from outjax.ir.sizes import is_symbolic
 from outjax.ir.types import F32, I32, I64
 from outjax.ops.declare import core_op
-from outjax.passes.legalise.support import Condition, dtypes, requires
+from outjax.passes.legalise.support import combines, dtypes, requires
 from outjax.passes.matching import splat
 from outjax.targets.tflite.model import Tensor
 from outjax.targets.tflite.rules.table import COPIED, RULES, emit_as
@@ -59,12 +59,8 @@ def segments(updates: Array, rows: Array, *, length: Dim, combine: str) -> Array
     return ops.scatter_rows.compute(starts, rows, updates, combine=combine)
 
 
-def _combines(*kinds: str) -> Condition:
-    return requires(" or ".join(kinds), lambda node: node.attrs["combine"] in kinds)
-
-
-@RULES.emits(segments, when=dtypes(I64) & _combines("add"))
-@RULES.emits(segments, when=dtypes(F32, I32) & _combines("add") & _wide_rows)
+@RULES.emits(segments, when=dtypes(I64) & combines("add"))
+@RULES.emits(segments, when=dtypes(F32, I32) & combines("add") & _wide_rows)
 def _emit_segments_by_scatter(out: Writer, node: Node) -> Tensor:
     updates, rows = node.inputs
     operands: list[Operand] = [out.reshape(rows, (rows.size, 1)), updates, out.sizes(node.shape)]
@@ -78,7 +74,7 @@ def _emit_segments(out: Writer, node: Node) -> Tensor:
     return out.builtin(f"UNSORTED_SEGMENT_{kind}", operands, node.type)
 
 
-@RULES.lowers(ops.scatter_rows, when=_combines("set"))
+@RULES.lowers(ops.scatter_rows, when=combines("set"))
 def _lower_scatter_rows(x: Array, rows: Array, updates: Array, *, combine: str) -> Array:
     if rows.shape[0] == 1:
         return ops.dynamic_update_slice(x, updates, rows[0], *[jnp.int32(0)] * (x.ndim - 1))
@@ -97,7 +93,7 @@ def _largest_by_row(x: Array, rows: Array, updates: Array) -> Array:
     return jnp.maximum(x, largest)
 
 
-@RULES.lowers(ops.scatter_rows, when=dtypes(F32, I32) & _combines("min", "max"))
+@RULES.lowers(ops.scatter_rows, when=dtypes(F32, I32) & combines("min", "max"))
 def _lower_scatter_extreme(x: Array, rows: Array, updates: Array, *, combine: str) -> Array:
     if combine == "max":
         return _largest_by_row(x, rows, updates)
@@ -105,8 +101,8 @@ def _lower_scatter_extreme(x: Array, rows: Array, updates: Array, *, combine: st
     return flip(_largest_by_row(flip(x), rows, flip(updates)))
 
 
-@RULES.rewrites(ops.scatter_rows, when=dtypes(F32, I32) & _combines("add", "multiply"))
-@RULES.rewrites(ops.scatter_rows, when=dtypes(I64) & _combines("add"))
+@RULES.rewrites(ops.scatter_rows, when=dtypes(F32, I32) & combines("add", "multiply"))
+@RULES.rewrites(ops.scatter_rows, when=dtypes(I64) & combines("add"))
 def _scatter_as_segments(builder: Builder, node: Node) -> Node:
     x, rows, updates = node.inputs
     combine = node.attrs["combine"]
