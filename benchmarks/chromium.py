@@ -25,11 +25,11 @@ _FLAGS = [
     "--no-first-run",
 ]
 
-_LOAD = """async (backend) => {
+_LOAD = """async (options) => {
   await window.model?.release();
   window.model = null;
   window.module = await import("./model.js");
-  window.model = await module.load({ backend });
+  window.model = await module.load(options);
   return model.backend;
 }"""
 
@@ -73,9 +73,9 @@ def open_module(page, url):
     page.goto(f"{url}outjax.json")
 
 
-def load_model(page, backend):
+def load_model(page, backend, **options):
     """Load the site's model as `window.model`, and return the back end that it chose."""
-    return page.evaluate(_LOAD, backend)
+    return page.evaluate(_LOAD, {"backend": backend, **options})
 
 
 def run_model(page, arrays):

@@ -22,8 +22,9 @@ from conformance.programs import random_case
 from outjax.errors import Refusal, RunError, UnsupportedOpError
 from outjax.system.isolation import isolated
 from outjax.targets.registry import FORMATS
+from outjax.targets.web.compiled import ModuleTarget
 
-TARGETS = ("onnx", "tflite", "savedmodel", "c", "jit")
+TARGETS = ("onnx", "tflite", "savedmodel", "c", "web", "jit")
 _GRACE_SECONDS = 10
 
 
@@ -60,11 +61,16 @@ def exported(target: str, case: Case, shapes: Any = None) -> Iterator[Callable[.
     [function] = program._functions
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"case.{target}")
-        program.save(path, format=target, check=False)
+        # A page's module alone, which also takes the dtypes that JavaScript has no array for.
+        runner = ModuleTarget() if target == "web" else FORMATS[target].make_target({})
+        if target == "web":
+            runner.write([function], path)
+        else:
+            program.save(path, format=target, check=False)
 
         def run(*arguments: Any) -> Arrays:
             inputs = [_as_port(x) for x in leaves(arguments)]
-            results = FORMATS[target].make_target({}).run(path, function, inputs)
+            results = runner.run(path, function, inputs)
             ports = function.signature.outputs
             return [_from_port(x, port.kind) for x, port in zip(results, ports)]
 

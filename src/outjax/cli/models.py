@@ -8,11 +8,16 @@ from outjax.cli.specs import KEY, Input, shape_spec, unnamed_size
 from outjax.errors import UsageError
 from outjax.files.description import ANY_SHAPE, Description
 from outjax.files.signature import MAIN, Port, Signature
-from outjax.targets.web.folder import MODEL_FILE
+from outjax.targets.web.folder import MODEL_FILE, MODULE_FILE
 
 
 def model_in(path: Path) -> Path:
     """A web export stands for its ONNX file."""
+    if (path / MODULE_FILE).is_file() and not (path / MODEL_FILE).is_file():
+        raise UsageError(
+            f"{path} is a web folder without {MODEL_FILE}, which is the file that this reads.\n"
+            "  Export it with --runtime cdn, or to an .onnx file."
+        )
     return path / MODEL_FILE if (path / MODEL_FILE).is_file() else path
 
 

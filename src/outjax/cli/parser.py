@@ -126,7 +126,7 @@ def _add_writing(command: argparse.ArgumentParser) -> None:
     add("--x64", action="store_true", help="turn on JAX's 64-bit types")
     add("--machine", metavar="NAME", help="what C is tuned for: x86-64, aarch64 or cortex-m")
     add("--opset", type=int, help="the ONNX opset")
-    add("--runtime", metavar="SOURCE", help="onnxruntime-web for a page: npm, cdn or a folder")
+    add("--runtime", metavar="SOURCE", help="a page's WebGPU runtime: npm, cdn, none or a folder")
     add = command.add_argument_group("the check against JAX").add_argument
     add("--no-check", action="store_true", help="do not run the written file")
     add("--rtol", type=_number(float, 0), help="relative tolerance")

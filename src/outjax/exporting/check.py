@@ -4,7 +4,7 @@ import functools
 import itertools
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -94,6 +94,10 @@ class Checker:
 
     def check(self, function: Function) -> float:
         """The largest error, or a `MismatchError`."""
+        parts = self.target.parts(self.path, function)
+        return max(replace(self, target=x, path=path)._check(function) for x, path in parts)
+
+    def _check(self, function: Function) -> float:
         rtol = tolerance_of(function.imported) if self.rtol is None else self.rtol
         largest = 0.0
         for where, inputs, expected in _cases(function):

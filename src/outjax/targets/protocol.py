@@ -76,6 +76,10 @@ class Target(abc.ABC):
     def run(self, path: Path, function: Function, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Run a written file in its real runtime, through `isolation.isolated`."""
 
+    def parts(self, path: Path, function: Function) -> "list[tuple[Target, Path]]":
+        """The written files that hold a function, each of which is checked, with their targets."""
+        return [(self, path)]
+
     def owns(self, folder: Path) -> bool:
         """Whether an existing folder is an export of ours, and so may be replaced."""
         return False

@@ -9,8 +9,11 @@ import pytest
 
 import outjax
 from benchmarks.chromium import served
-from outjax.errors import OutjaxError, UsageError
+from outjax.cli.models import model_in
+from outjax.codegen.render.wasm.encoding import OPCODES
+from outjax.errors import MismatchError, OutjaxError, UsageError
 from outjax.targets.web.runtime import VERSION, WITH_WEBGPU
+from outjax.targets.web.webgpu import BrowserOnnx
 from tests.support import normal
 
 CDN_SCRIPT = f"https://cdn.jsdelivr.net/npm/onnxruntime-web@{VERSION}/dist/{WITH_WEBGPU.script}"
@@ -116,3 +119,24 @@ def test_the_server(tmp_path, package):
         assert head("/").headers["Cross-Origin-Embedder-Policy"] == "require-corp"
         assert head("/link/").status == 404
         assert head("/", Host="other.example").status == 403
+
+
+def test_no_runtime_needs_no_tool_and_the_check_runs_the_module(tmp_path, no_npm, monkeypatch):
+    options = {"format": "web", "runtime": "none"}
+    assert outjax.export(lambda x: x + 1, (normal(3),), tmp_path / "a", **options).error == 0
+    export(tmp_path / "b", runtime="none")
+    assert contents(tmp_path / "a") == contents(tmp_path / "b")
+    files = {"index.html", "model.d.ts", "model.js", "model.wasm", "outjax.json", "package.json"}
+    assert set(os.listdir(tmp_path / "a")) == {*files, "page"}
+    with pytest.raises(UsageError, match=r"without model\.onnx"):
+        model_in(tmp_path / "a")
+
+    monkeypatch.setitem(OPCODES, "f32.add", OPCODES["f32.sub"])
+    with pytest.raises(MismatchError, match="diverges is add"):
+        outjax.export(lambda x: x + 1, (1.0,), tmp_path / "c", **options)
+
+
+def test_the_check_runs_the_file_for_webgpu_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(BrowserOnnx, "run", lambda self, path, function, inputs: inputs)
+    with pytest.raises(MismatchError):
+        outjax.export(lambda x: x + 1, (1.0,), tmp_path / "a", format="web", runtime="cdn")

@@ -1,14 +1,19 @@
 """Exports in Chromium, on both back ends, against JAX."""
 
+import functools
 import re
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from playwright.sync_api import expect
 
 from benchmarks.chromium import BACKENDS, load_model, open_module, run_model
+from outjax.targets.web import runtime
 from tests.support import assert_same, normal
 
 EDGES = np.array(
@@ -111,7 +116,7 @@ def test_dtypes_that_only_webassembly_has(page, publish, tmp_path):
 
     args = (np.array([1, -20000, 256], np.int16),)
     url, report = publish(louder, args)
-    assert "Every op runs on the CPU" in report.notes[0]
+    assert "WebGPU cannot be used" in report.notes[0] and not (tmp_path / "site/runtime").exists()
     assert_runs_like_jax(page, url, louder, args, backends=["wasm"])
     assert load_model(page, "auto") == "wasm"
     with pytest.raises(Exception, match=r"WebGPU cannot be used: .* int16"):
@@ -136,8 +141,70 @@ def test_auto_falls_back_when_the_gpu_refuses_a_kernel(page, publish, tmp_path):
     url, _ = publish(lambda x: x * 2, args, check=False)
     # SwiftShader has no float16, so these nodes fail once nothing keeps them on the CPU.
     module = tmp_path / "site/model.js"
-    module.write_text(module.read_text().replace("MODEL.cpuNodes", "[]"))
+    text = module.read_text().replace("entry.cpuNodes", "[]")
+    module.write_text(text.replace("entry.suitsWebgpu", "true"))
     open_module(page, url)
     assert load_model(page, "auto") == "webgpu"
     assert_same(run_model(page, args), np.float16([2, 4]))
     assert page.evaluate("model.backend") == "wasm"
+
+
+def test_auto_takes_heavy_work_to_webgpu_if_there_is_one(page, publish):
+    def heavy(x):
+        return jnp.tanh(x[:, None] * x) @ jnp.cos(x[:, None] - x) @ jnp.cos(x[:, None] + x)[:, :999]
+
+    url, report = publish(lambda x: heavy(x).max(), (normal(1100),), check=False)
+    assert "is heavy" in report.notes[-2]
+    open_module(page, url)
+    assert load_model(page, "auto") == "webgpu"
+    page.evaluate("delete Navigator.prototype.gpu")
+    assert load_model(page, "auto") == "wasm"
+
+
+def test_each_function_has_its_own_file_for_webgpu(page, publish):
+    functions = {"up": jnp.ceil, "down": jnp.floor}
+    url, _ = publish(functions, dict.fromkeys(functions, (normal(3),)))
+    open_module(page, url)
+    for name, fn in functions.items():
+        assert load_model(page, "webgpu", function=name) == "webgpu"
+        assert_same(run_model(page, [normal(3)]), fn(normal(3)))
+
+
+class _Cdn(SimpleHTTPRequestHandler):
+    """With the headers by which a CDN lets other origins use its files."""
+
+    def end_headers(self):
+        self.send_header("Access-Control-Allow-Origin", "*")
+        self.send_header("Cross-Origin-Resource-Policy", "cross-origin")
+        super().end_headers()
+
+    def guess_type(self, path):
+        return "text/javascript" if path.endswith(".mjs") else "application/wasm"
+
+    def log_message(self, *_):
+        self.server.requests.append(self.path)
+
+
+def test_a_cdn_is_asked_only_for_webgpu_and_may_fail_once(page, publish, tmp_path, monkeypatch):
+    dist = tmp_path / "dist"
+    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(_Cdn, directory=dist)) as cdn:
+        cdn.requests = []
+        threading.Thread(target=cdn.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            monkeypatch.setattr(runtime, "_CDN", f"http://127.0.0.1:{cdn.server_port}")
+            url, _ = publish(jnp.square, (normal(3),), "cdn", check=False)
+            # Enough cores for the runtime to start its worker threads.
+            page.add_init_script(
+                "Object.defineProperty(navigator, 'hardwareConcurrency', {value: 4})"
+            )
+            page.goto(url)
+            expect(page.locator("#timing")).to_contain_text("Ran on WebAssembly")
+            assert cdn.requests == []
+            page.get_by_label("Back end").select_option("webgpu")
+            expect(page.locator("#error")).to_contain_text("Cannot download")
+            dist.symlink_to(runtime._cached(runtime.WITH_WEBGPU))
+            page.get_by_role("button", name="Try again").click()
+            expect(page.locator("#timing")).to_contain_text("Ran on WebGPU")
+            expect(page.locator("#verdict")).to_contain_text("matches JAX")
+        finally:
+            cdn.shutdown()

@@ -47,14 +47,14 @@ class Placement:
     without_kernel: Counter[str]  # such as "BitShift (uint32)"
     spared: Counter[str]  # operators that have a kernel, but would only add copies
     forced_to_cpu: list[str]  # nodes that the runtime must be told of
-    absent_dtypes: list[str]  # if there are any, the file runs on WebAssembly only
+    absent_dtypes: list[str]  # if there are any, the runtime cannot load the file
 
     def notes(self) -> list[str]:
         def listing(counts: Counter[str]) -> str:
             return ", ".join(f"{count} {name}" for name, count in counts.most_common())
 
         if self.absent_dtypes:
-            return [f"Every op runs on the CPU, because {self.obstacle}."]
+            return [f"WebGPU cannot be used, because {self.obstacle}."]
         if not self.without_kernel:
             return ["Every op stays on WebGPU."]
         fallen = listing(self.without_kernel)

@@ -1,6 +1,6 @@
 """ONNX's rules, narrowed so that ops stay on WebGPU and are right there.
 
-The same file runs on WebAssembly, so every rule here is right on the CPU too.
+Some nodes fall to the CPU, and the check runs there, so every rule is right on the CPU too.
 """
 
 import dataclasses

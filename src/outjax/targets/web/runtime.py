@@ -8,7 +8,7 @@ import tarfile
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from outjax.errors import OutjaxError, UsageError
 
@@ -27,9 +27,7 @@ class Build(NamedTuple):
     binary_bytes: int  # for the progress bar, since hosts that compress do not say
 
 
-# The first serves both back ends. The second has no WebGPU, but has kernels for more dtypes.
 WITH_WEBGPU = Build("ort.webgpu.bundle.min.mjs", "ort-wasm-simd-threaded.asyncify.wasm", 28747738)
-WASM_ONLY = Build("ort.wasm.bundle.min.mjs", "ort-wasm-simd-threaded.wasm", 14848852)
 
 
 @dataclass(frozen=True)
@@ -40,6 +38,11 @@ class Runtime:
     binary_url: str
     binary_bytes: int
     note: str
+
+    def settings(self) -> dict[str, Any]:
+        """For model.js."""
+        binary = {"url": self.binary_url, "bytes": self.binary_bytes}
+        return {"script": self.script_url, "binary": binary}
 
 
 class _Unavailable(OutjaxError):
@@ -59,12 +62,12 @@ def install(source: str | os.PathLike[str] | None, build: Build, site: Path) -> 
             return _on_cdn(build, f"because {error}")
         raise OutjaxError(
             f"Cannot get {PACKAGE}, because {error}.\n"
-            '  Pass runtime="cdn", or the folder of a copy as runtime.'
+            '  Pass runtime="none" or "cdn", or the folder of a copy as runtime.'
         ) from None
 
 
 def _on_cdn(build: Build, reason: str) -> Runtime:
-    note = f"The page loads {PACKAGE} from a CDN (cdn.jsdelivr.net), {reason}."
+    note = f"For WebGPU the page loads {PACKAGE} from a CDN (cdn.jsdelivr.net), {reason}."
     return Runtime(f"{_CDN}/{build.script}", f"{_CDN}/{build.binary}", build.binary_bytes, note)
 
 
@@ -93,7 +96,7 @@ def _find_in(folder: Path, build: Build) -> Path:
             return folder / place
     raise UsageError(
         f"runtime={str(folder)!r} is not a folder with {build.script} and {build.binary}.\n"
-        f'  Name a copy of the npm package {PACKAGE}, or pass "npm" or "cdn".'
+        f'  Name a copy of the npm package {PACKAGE}, or pass "npm", "cdn" or "none".'
     )
 
 

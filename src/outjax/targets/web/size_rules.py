@@ -1,32 +1,36 @@
-"""What free sizes demand of the inputs' shapes, as data that model.js evaluates."""
+"""Free sizes, and what they demand of the inputs' shapes, as data that model.js evaluates."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 
 from outjax.files.signature import Signature
 from outjax.ir import sizes
+from outjax.ir.sizes import tree
+
+
+def size_tree(shapes: Sequence[sizes.Shape]) -> Callable[[Any], Any]:
+    """Gives a size as a number, ["axis", input, axis] or [operator, size, size]."""
+    variables = sizes.bind(shapes, lambda index, axis: tree("axis", index, axis), tree)
+
+    def as_tree(size: Any) -> Any:
+        if isinstance(size, sizes.Axis):
+            return tree("axis", *size)
+        return sizes.compute(size, variables, tree)
+
+    return as_tree
 
 
 def size_rules(signature: Signature) -> list[dict[str, Any]]:
-    """Comparisons of sizes, each a number, ["axis", input, axis] or [operator, size, size]."""
+    """Comparisons of sizes."""
     scope = jax.export.SymbolicScope()
 
     def parse(size: int | str) -> sizes.Dim:
         return jax.export.symbolic_shape(str(size), scope=scope)[0]
 
-    def tree(*parts: Any) -> list[Any]:
-        return list(parts)
-
     shapes = [tuple(map(parse, port.shape)) for port in signature.inputs]
-    variables = sizes.bind(shapes, lambda index, axis: tree("axis", index, axis), tree)
-
-    def side(size: Any) -> Any:
-        if isinstance(size, sizes.Axis):
-            return tree("axis", *size)
-        return sizes.compute(size, variables, tree)
-
+    side = size_tree(shapes)
     names = [port.name for port in signature.inputs]
     rules = []
     for rule in sizes.requirements(shapes, signature.constraints, names):

@@ -17,33 +17,43 @@ export interface Port {
   readonly kind: "array" | "key" | "complex";
 }
 
-export type Inputs = readonly [$inputs];
+// Of the first function, which is usually the only one.
+export type Inputs = $inputs;
+export interface NamedInputs $named_inputs
+export type Outputs = $outputs;
 
-export interface NamedInputs {$named_inputs}
+/** What each function takes and gives. */
+export interface Functions {
+$functions
+}
 
-export type Outputs = [$outputs];
-
-export interface Model {
+export interface Model<Takes = Inputs | NamedInputs, Gives = Outputs> {
   /** Where the function runs. */
   readonly backend: Backend;
   readonly inputs: readonly Port[];
   readonly outputs: readonly Port[];
   /** Rejects with a TypeError or RangeError if the inputs do not fit the signature. */
-  run(inputs: Inputs | NamedInputs): Promise<Outputs>;
+  run(inputs: Takes): Promise<Gives>;
   /** Frees the model's memory. It cannot run afterwards. */
   release(): Promise<void>;
 }
 
 export interface LoadOptions {
-  /** "auto", the default, is WebGPU where it works and WebAssembly elsewhere. */
+  /** "auto", the default, is WebAssembly unless the work is heavy enough for WebGPU. */
   backend?: Backend | "auto";
   /** Called with byte counts while the model and the runtime download. */
   onProgress?: (progress: { loaded: number; total: number }) => void;
 }
 
 export function load(options?: LoadOptions): Promise<Model>;
+export function load<Name extends keyof Functions>(
+  options: LoadOptions & { function: Name },
+): Promise<Model<Functions[Name]["takes"], Functions[Name]["gives"]>>;
 
-/** The signature, which is known before anything is downloaded. */
+/** The signatures, which are known before anything is downloaded, and the first function's. */
+export const signatures: Readonly<
+  Record<keyof Functions, { readonly inputs: readonly Port[]; readonly outputs: readonly Port[] }>
+>;
 export const inputs: readonly Port[];
 export const outputs: readonly Port[];
 

@@ -25,13 +25,32 @@ export function card(port, ...children) {
   return element("article", { class: "card", "data-name": port.name }, heading, children.flat());
 }
 
-/** A disclosure whose content, which may be large, is made when it is opened. */
+export const button = (label, onclick, attributes = {}) =>
+  element("button", { type: "button", onclick, ...attributes }, label);
+
+/** Puts a word on a button for a moment. */
+export function flash(control, text) {
+  control.dataset.label ??= control.textContent;
+  control.style.minWidth = `${control.offsetWidth}px`;
+  control.textContent = text;
+  setTimeout(() => (control.textContent = control.dataset.label), 1500);
+}
+
+export function choice(label, names, onchange) {
+  const select = element("select", { onchange }, names.map((name) => element("option", {}, name)));
+  return { select, label: element("label", {}, `${label} `, select) };
+}
+
+/** A disclosure whose content, which may be large, is made while it is open. `refresh` remakes it. */
 export function disclosure(label, makeContent) {
   const summary = element("summary", {}, label);
   const details = element("details", {}, summary);
-  details.addEventListener("toggle", () => {
-    while (summary.nextSibling) summary.nextSibling.remove();
-    if (details.open) details.append(...[makeContent()].flat());
-  });
-  return details;
+  function refresh() {
+    const content = details.open && makeContent();
+    if (content === summary.nextSibling) return;
+    summary.nextSibling?.remove();
+    if (content) details.append(content);
+  }
+  details.addEventListener("toggle", refresh);
+  return { details, refresh };
 }

@@ -1,36 +1,58 @@
 // An editor for each input, chosen by its type and shape.
 
-import { card, disclosure, element, note } from "./dom.js";
-import { SCALINGS, guessScaling, imageLayout, readPixels, writeImage } from "./pictures.js";
-import {
-  formatExactly,
-  formatTensor,
-  integerLimits,
-  isFloat,
-  parseTensor,
-  summarise,
-} from "./tensors.js";
+import { button, card, disclosure, element, note } from "./dom.js";
+import { parseKey, parseTensor } from "./parsing.js";
+import { picturePicker } from "./picker.js";
+import { imageLayout } from "./pictures.js";
+import { describeShape } from "./shapes.js";
+import { formatExactly, formatTensor, integerLimits, isFloat, roundUp } from "./tensors.js";
 import { MOST_LISTED, MOST_PRINTED, chart, statistics } from "./views.js";
 
 let editorCount = 0;
 
-/** The card of one input. `onChange(tensor)` follows each edit; an unreadable one gives null. */
-export function editor(port, example, onChange) {
-  const problem = element("p", { class: "problem", role: "alert", id: `problem-${editorCount++}` });
-  let tensor = example;
+// A key from jax.random.PRNGKey is a plain pair of uint32.
+const isKey = (port) => port.kind === "key" || (port.dtype === "uint32" && String(port.shape) === "2");
 
-  /** Takes the tensor that `read` makes, or shows why there is none. */
+/** The `card` of one input, with its last readable `tensor`. `onEdit` follows each edit. */
+export function editor(port, { example, initial, seedBits }, onEdit) {
+  const problem = element("p", { class: "problem", role: "alert", id: `problem-${editorCount++}` });
+  const hint = element("p", { class: "hint" });
+  // A place of their own, so that no field moves when one appears.
+  const messages = element("div", { class: "messages" }, problem, hint);
+  const state = {
+    tensor: initial,
+    isReadable: true,
+    /** For what is wrong with this input beside the others. */
+    complain: (text) => state.isReadable && showProblem(text),
+  };
+
+  function showProblem(text) {
+    if (problem.textContent !== text) problem.textContent = text;
+    for (const control of state.card.querySelectorAll("[aria-describedby]")) {
+      control.setAttribute("aria-invalid", Boolean(text));
+    }
+  }
+
+  function showHint(remark) {
+    const isFree = port.shape.some((size) => typeof size === "string");
+    const usual = isKey(port) ? "A seed, or a key's two numbers." : "";
+    const size = `${describeShape(state.tensor.shape)}. `;
+    hint.textContent = remark ?? (isFree ? `${size}You may add or remove some.` : usual);
+  }
+
+  /** Takes the {tensor, remark} that `read` gives, or shows why there is none. */
   function edit(read) {
     try {
-      tensor = read();
+      const { tensor, remark } = read();
+      Object.assign(state, { tensor, isReadable: true });
+      showHint(remark);
+      showProblem("");
     } catch (error) {
-      problem.textContent = error.message;
-      onChange(null);
-      return false;
+      state.isReadable = false;
+      showProblem(error.message);
     }
-    problem.textContent = "";
-    onChange(tensor);
-    return true;
+    onEdit();
+    return state.isReadable;
   }
 
   /** A text control that holds the tensor; `after` follows each readable edit. */
@@ -43,122 +65,103 @@ export function editor(port, example, onChange) {
       spellcheck: "false",
       ...attributes,
     });
-    control.value = formatTensor(tensor, (value) => formatExactly(value, port.dtype));
-    control.addEventListener("input", () => {
-      const isValid = edit(() => parseTensor(control.value, port));
-      control.setAttribute("aria-invalid", !isValid);
-      if (isValid) after(tensor);
+    control.value = formatInput(state.tensor, port);
+    // Pinned outputs might cover the place of its messages.
+    control.addEventListener("focus", () => messages.scrollIntoView({ block: "nearest" }));
+    control.addEventListener("input", (event) => {
+      const parse = isKey(port) ? parseKey : parseTensor;
+      if (edit(() => parse(control.value, port, seedBits))) after(state.tensor, event);
     });
     return control;
   }
 
-  return card(port, chooseControls(port, example)({ port, example, edit, field }), problem);
+  /** For a tensor that is shown as something else, and may be too large for text. */
+  function valuesPanel(after) {
+    return disclosure("Edit values", () =>
+      state.tensor.data.length > MOST_LISTED
+        ? note("Too many values to edit as text.")
+        : field("textarea", { rows: 8 }, after),
+    );
+  }
+
+  const controls = chooseControls(port, example)({ port, example, initial, edit, field, valuesPanel });
+  state.card = card(port, controls, messages);
+  showHint();
+  return state;
+}
+
+function formatInput(tensor, port) {
+  const isSeed = isKey(port) && tensor.data.length === 2 && tensor.data[0] === 0;
+  if (isSeed && port.shape.length === 1) return String(tensor.data[1]);
+  return formatTensor(tensor, (value) => formatExactly(value, port.dtype));
 }
 
 function chooseControls(port, { shape }) {
-  // A key from jax.random.PRNGKey is a plain pair of uint32.
-  if (port.kind === "key" || (port.dtype === "uint32" && String(port.shape) === "2")) return seed;
+  if (isKey(port)) return seed;
   if (!shape.length) return port.dtype === "bool" ? checkbox : slider;
-  return imageLayout(shape, port) ? imagePicker : array;
+  return imageLayout(shape, port) ? picturePicker : array;
 }
 
 function enter(control, text) {
   control.value = text;
-  control.dispatchEvent(new Event("input"));
+  control.dispatchEvent(new CustomEvent("input", { detail: "entered" }));
 }
 
-function checkbox({ port, example, edit }) {
-  const box = element("input", { type: "checkbox", checked: Boolean(example.data[0]) });
+function checkbox({ port, initial, edit }) {
+  const box = element("input", { type: "checkbox", checked: Boolean(initial.data[0]) });
   box.addEventListener("change", () => edit(() => parseTensor(String(box.checked), port)));
   return element("label", { class: "row" }, box, port.name);
 }
 
 /** Round limits that leave the value room on both sides, and keep its sign. */
 function sliderRange(value, dtype) {
-  const magnitude = Number.isFinite(value) ? Math.abs(value) : 0;
-  const unit = 10 ** Math.floor(Math.log10(2 * magnitude || 1));
-  const reach = unit * [1, 2, 5, 10].find((factor) => factor * unit >= 2 * magnitude);
-  if (isFloat(dtype)) return { min: value > 0 ? 0 : -reach, max: reach, step: unit / 100 };
+  const reach = roundUp(Math.min(2 * Math.abs(value), 1e308) || 1);
+  const step = Number(`1e${Math.ceil(Math.log10(reach)) - 3}`);
+  if (isFloat(dtype)) return { min: value > 0 ? 0 : -reach, max: reach, step };
   const [low, high] = integerLimits(dtype).map(Number);
   const min = value < 0 ? Math.max(-Math.max(reach, 10), low) : 0;
   return { min, max: Math.min(Math.max(reach, 10), high), step: 1 };
 }
 
-function slider({ port, example, field }) {
+function slider({ port, example, initial, field }) {
   const range = element("input", { type: "range", "aria-label": `${port.name} slider` });
-  function follow({ data }) {
-    const value = Number(data[0]);
-    if (!range.max || value < Number(range.min) || value > Number(range.max)) {
-      Object.assign(range, sliderRange(value, port.dtype));
-    }
-    range.value = value;
+  const finite = ({ data }) => (Number.isFinite(Number(data[0])) ? Number(data[0]) : 0);
+  const home = sliderRange(finite(example), port.dtype);
+
+  /** The range is the example's while that suits what is typed, and never depends on the past. */
+  function follow(tensor, event) {
+    if (event?.detail === "entered") return;
+    const value = finite(tensor);
+    const isLost = value !== 0 && Math.abs(value) < home.max / 50;
+    const isHome = value >= home.min && value <= home.max && !isLost;
+    Object.assign(range, isHome ? home : sliderRange(value, port.dtype), { value });
   }
   const text = field("input", { type: "text", class: "scalar" }, follow);
   range.addEventListener("input", () => enter(text, range.value));
-  follow(example);
+  follow(initial);
   return element("div", { class: "row" }, range, text);
 }
 
-function seed({ example, field }) {
+function seed({ port, example, field }) {
   const text = field("input", { type: "text" });
   function reseed() {
-    const data = example.data.map(() => crypto.getRandomValues(new Uint32Array(1))[0]);
-    enter(text, formatTensor({ data, shape: example.shape }, String));
+    const data = crypto.getRandomValues(new Uint32Array(example.data.length));
+    // One key gets a seed that is short enough to note down.
+    if (data.length === 2) data.set([0, data[1] % 1e6]);
+    enter(text, formatInput({ data, shape: example.shape }, port));
   }
-  const button = element("button", { type: "button", onclick: reseed }, "New seed");
-  return element("div", { class: "row" }, text, button);
+  return element("div", { class: "row" }, text, button("New seed", reseed));
 }
 
-function array({ port, example, field }) {
-  const free = port.shape.filter((size) => typeof size === "string");
-  const hint = free.length > 0 && note(`Free size: ${free.join(", ")}. Add or remove values.`);
+function array({ port, example, initial, field, valuesPanel }) {
   if (example.data.length <= MOST_PRINTED) {
     const text = field("textarea", {});
-    text.rows = Math.min(8, Math.max(2, text.value.split("\n").length, Math.ceil(text.value.length / 36)));
-    return [text, hint];
+    const lines = Math.max(text.value.split("\n").length, Math.ceil(text.value.length / 36));
+    text.rows = Math.min(8, Math.max(2, lines));
+    return text;
   }
-  const preview = element("div");
+  const preview = element("div", { class: "preview" });
   const show = (tensor) => preview.replaceChildren(chart(tensor, port), statistics(tensor.data));
-  show(example);
-  if (example.data.length > MOST_LISTED) return [preview, note("Too many values to edit as text.")];
-  const controls = () => [field("textarea", { rows: 8 }, show), hint].filter(Boolean);
-  return [preview, disclosure("Edit values", controls)];
-}
-
-function imagePicker({ port, example, edit, field }) {
-  const layout = imageLayout(example.shape, port);
-  const preview = element("div", {}, chart(example, port));
-  const show = (tensor) => preview.replaceChildren(chart(tensor, port));
-  const text =
-    example.data.length <= MOST_LISTED &&
-    disclosure("Edit values", () => field("textarea", { rows: 8 }, show));
-  const names = isFloat(port.dtype) ? Object.keys(SCALINGS) : ["0 to 255"];
-  const scaling = element("select", { onchange: read }, names.map((name) => element("option", {}, name)));
-  scaling.value = guessScaling(summarise(example.data), port.dtype);
-  const picker = element("input", {
-    type: "file",
-    accept: "image/*",
-    multiple: layout.count > 1,
-    "aria-label": `Picture for ${port.name}`,
-    onchange: read,
-  });
-
-  async function read() {
-    const files = [...picker.files].slice(0, layout.count);
-    if (!files.length) return;
-    const results = await Promise.allSettled(files.map((file) => readPixels(file, layout)));
-    edit(() => {
-      const tensor = { data: example.data.slice(), shape: example.shape };
-      results.forEach(({ value, reason }, image) => {
-        if (reason) throw reason;
-        writeImage(tensor.data, layout, image, value, SCALINGS[scaling.value]);
-      });
-      if (text) text.open = false;
-      show(tensor);
-      return tensor;
-    });
-  }
-
-  const controls = [picker, element("label", {}, "Pixel values ", scaling)];
-  return [preview, element("div", { class: "row wrap" }, controls), text];
+  show(initial);
+  return [preview, valuesPanel(show).details];
 }

@@ -1,6 +1,6 @@
-// The inputs that the function was exported with, and JAX's outputs for them.
+// The inputs that each function was exported with, and JAX's outputs for them.
 
-import { ARRAY_TYPES, inputs, outputs } from "../model.js";
+import { ARRAY_TYPES, signatures } from "../model.js";
 import { product } from "./tensors.js";
 
 async function get(name) {
@@ -9,19 +9,16 @@ async function get(name) {
   return response;
 }
 
-export async function loadExample() {
-  const [layout, bytes] = await Promise.all([
-    get("example.json").then((response) => response.json()),
-    get("example.bin").then((response) => response.arrayBuffer()),
-  ]);
-  const read = (entries, ports) =>
-    entries.map(({ offset, shape }, i) => ({
-      data: new ARRAY_TYPES[ports[i].dtype](bytes, offset, product(shape)),
-      shape,
-    }));
-  return {
-    inputs: read(layout.inputs, inputs),
-    outputs: read(layout.outputs, outputs),
-    tolerance: layout.tolerance,
-  };
+/** Of the function with this name, or else of the first. `names` lists them all. */
+export async function loadExample(name) {
+  const layouts = await (await get("example.json")).json();
+  const layout = layouts.find((each) => each.name === name) ?? layouts[0];
+  const bytes = await (await get(layout.file)).arrayBuffer();
+  const read = (side) =>
+    layout[side].map(({ offset, shape }, i) => {
+      const Data = ARRAY_TYPES[signatures[layout.name][side][i].dtype];
+      return { data: new Data(bytes, offset, product(shape)), shape };
+    });
+  const names = layouts.map((each) => each.name);
+  return { ...layout, inputs: read("inputs"), outputs: read("outputs"), names };
 }

@@ -1,10 +1,25 @@
-// Tensors as pictures, and picture files as tensors.
+// Tensors as pictures.
 
-import { element } from "./dom.js";
-import { isFloat, product } from "./tensors.js";
+import { element, note } from "./dom.js";
+import { digitsFor, formatNumber, isFloat, product, roundUp } from "./tensors.js";
 
 const CHANNELS = [1, 3, 4];
 const SHORTEST_SIDE = 8;
+const MOST_PICTURES = 8;
+const USUAL_RANGES = [{ low: 0, high: 1 }, { low: -1, high: 1 }, { low: 0, high: 255 }];
+
+/** Of a shape whose last axes are these: "hw", "hwc" or "chw". */
+export function layoutOf(shape, order) {
+  const axis = (name) => shape.length - order.length + order.indexOf(name);
+  const [height, width] = [shape[axis("h")], shape[axis("w")]];
+  const channels = order === "hw" ? 1 : shape[axis("c")];
+  if (!CHANNELS.includes(channels) || !product(shape)) return null;
+  const index = (image, pixel, channel) =>
+    image * height * width * channels +
+    (order === "chw" ? channel * height * width + pixel : pixel * channels + channel);
+  const count = product(shape.slice(0, -order.length));
+  return { order, axis, count, height, width, channels, index };
+}
 
 /** Where the pixels are in a tensor that has the shape of one or more images, else null. */
 export function imageLayout(shape, port) {
@@ -12,31 +27,23 @@ export function imageLayout(shape, port) {
   const isPicture = (height, width, aspect) =>
     Math.min(height, width) >= SHORTEST_SIDE &&
     Math.max(height, width) <= aspect * Math.min(height, width);
-  const layout = (axes, height, width, channels, channelsLast) => ({
-    count: product(shape.slice(0, -axes)),
-    height,
-    width,
-    channels,
-    index: (image, pixel, channel) =>
-      image * height * width * channels +
-      (channelsLast ? pixel * channels + channel : channel * height * width + pixel),
-  });
   if (shape.length === 3 || shape.length === 4) {
     const [a, b, c] = shape.slice(-3);
     // Without a batch axis, time × chains × 3 is as likely as a long thin picture.
     const aspect = shape.length === 4 ? 8 : 2.5;
-    if (CHANNELS.includes(c) && isPicture(a, b, aspect)) return layout(3, a, b, c, true);
-    if (CHANNELS.includes(a) && isPicture(b, c, 2.5)) return layout(3, b, c, a, false);
+    if (CHANNELS.includes(c) && isPicture(a, b, aspect)) return layoutOf(shape, "hwc");
+    if (CHANNELS.includes(a) && isPicture(b, c, 2.5)) return layoutOf(shape, "chw");
   }
   const [height, width] = shape.slice(-2);
   const isGrey = shape.length === 2 || (shape.length === 3 && height === width);
-  if (isGrey && height >= 16 && isPicture(height, width, 1.8)) return layout(2, height, width, 1, true);
+  if (isGrey && height >= 16 && isPicture(height, width, 1.8)) return layoutOf(shape, "hw");
   return null;
 }
 
 /** A canvas whose pixels are `colour(pixel)`, each [red, green, blue] or with alpha too. */
 export function paint(height, width, label, colour) {
   const canvas = element("canvas", { width, height, role: "img", "aria-label": label });
+  canvas.style.setProperty("--aspect", width / height);
   const image = new ImageData(width, height);
   image.data.fill(255);
   for (let pixel = 0; pixel < height * width; pixel += 1) image.data.set(colour(pixel), 4 * pixel);
@@ -44,47 +51,47 @@ export function paint(height, width, label, colour) {
   return canvas;
 }
 
-export function drawImage(data, layout, image, [black, white], label) {
+/** The colours of a range of values, after a caption. */
+export function legend(caption, range, colours) {
+  const [low, high] = [range.low, range.high].map((level) =>
+    element("span", {}, formatNumber(level, digitsFor(range, 3))),
+  );
+  const levels = Array.from({ length: 64 }, (_, i) => blend(colours, i / 63));
+  const ramp = paint(1, levels.length, "Scale", (pixel) => levels[pixel]);
+  ramp.className = "ramp";
+  return element("div", { class: "legend scale" }, element("span", {}, caption), low, ramp, high);
+}
+
+/** The colour at this share of the way through some colours. */
+export function blend(colours, share) {
+  const position = (colours.length - 1) * share;
+  const stop = Math.min(Math.floor(position), colours.length - 2);
+  return colours[stop].map((level, c) => level + (position - stop) * (colours[stop + 1][c] - level));
+}
+
+/** The values to draw as black and white: a usual pair if these values suit it, else round ones. */
+export function pictureRange({ low, high }, dtype) {
+  if (dtype === "uint8") return { low: 0, high: 255 };
+  const reach = Math.max(-low, high);
+  const suits = (range) =>
+    low >= range.low && high <= range.high && (!reach || reach >= range.high / 10);
+  const usual = USUAL_RANGES.find(suits);
+  if (usual) return usual;
+  if (low < high && high - low < reach / 4) return { low, high };
+  return { low: low < 0 ? -roundUp(-low) : 0, high: high > 0 ? roundUp(high) : 0 };
+}
+
+export function drawImage(data, layout, image, { low, high }, label) {
   const level = (pixel, channel) =>
-    (255 * (data[layout.index(image, pixel, channel)] - black)) / (white - black || 1);
+    (255 * (data[layout.index(image, pixel, channel)] - low)) / (high - low || 1);
   const channels = layout.channels === 1 ? [0, 0, 0] : [0, 1, 2, 3].slice(0, layout.channels);
   return paint(layout.height, layout.width, label, (pixel) => channels.map((c) => level(pixel, c)));
 }
 
-const IMAGENET = { mean: [0.485, 0.456, 0.406, 0], deviation: [0.229, 0.224, 0.225, 1] };
-
-/** How a channel's brightness, from 0 to 1, becomes the model's input. */
-export const SCALINGS = {
-  "0 to 1": (level) => level,
-  "−1 to 1": (level) => 2 * level - 1,
-  "0 to 255": (level) => Math.round(255 * level),
-  ImageNet: (level, channel) => (level - IMAGENET.mean[channel]) / IMAGENET.deviation[channel],
-};
-
-export function guessScaling({ low, high }, dtype) {
-  if (dtype === "uint8" || (low >= 0 && high > 2)) return "0 to 255";
-  return low >= 0 ? "0 to 1" : low >= -1 && high <= 1 ? "−1 to 1" : "ImageNet";
-}
-
-/** The RGBA bytes of a picture file, scaled and cropped to fill the size. */
-export async function readPixels(file, { height, width }) {
-  const bitmap = await createImageBitmap(file).catch(() => {
-    throw new Error(`"${file.name}" is not a picture that this browser can read.`);
-  });
-  const context = element("canvas", { width, height }).getContext("2d");
-  const zoom = Math.max(width / bitmap.width, height / bitmap.height);
-  const [w, h] = [bitmap.width * zoom, bitmap.height * zoom];
-  context.imageSmoothingQuality = "high";
-  context.drawImage(bitmap, (width - w) / 2, (height - h) / 2, w, h);
-  return context.getImageData(0, 0, width, height).data;
-}
-
-export function writeImage(data, layout, image, pixels, scale) {
-  for (let pixel = 0; pixel < layout.height * layout.width; pixel += 1) {
-    const rgba = pixels.subarray(4 * pixel, 4 * pixel + 4);
-    const levels = layout.channels > 1 ? rgba : [0.299 * rgba[0] + 0.587 * rgba[1] + 0.114 * rgba[2]];
-    for (let channel = 0; channel < layout.channels; channel += 1) {
-      data[layout.index(image, pixel, channel)] = scale(levels[channel] / 255, channel);
-    }
-  }
+export function pictures(data, layout, range, port) {
+  const canvases = Array.from({ length: Math.min(layout.count, MOST_PICTURES) }, (_, image) =>
+    drawImage(data, layout, image, range, `Picture ${image + 1} of ${port.name}`),
+  );
+  const more = layout.count > MOST_PICTURES && note(`The first ${MOST_PICTURES} of ${layout.count}`);
+  return element("div", { class: `pictures${layout.count > 1 ? " several" : ""}` }, canvases, more);
 }

@@ -1,6 +1,8 @@
-// Reading, printing and comparing tensors: {data, shape} with a typed array.
+// Printing and comparing tensors: {data, shape} with a typed array.
 
 import { ARRAY_TYPES } from "../model.js";
+
+const MOST_DIGITS = { float16: 5, float32: 9 };
 
 export const product = (sizes) => sizes.reduce((a, b) => a * b, 1);
 export const isFloat = (dtype) => dtype.startsWith("float");
@@ -30,13 +32,27 @@ export function formatNumber(value, digits = 5) {
   return isExtreme ? rounded.toExponential() : String(rounded);
 }
 
+/** `digits`, and one more for each leading digit that all the values in a range share. */
+export function digitsFor({ low, high }, digits) {
+  const shared = Math.floor(Math.log10(Math.max(-low, high) / (high - low)));
+  return Number.isFinite(shared) ? Math.min(digits + Math.max(shared, 0), 17) : digits;
+}
+
+/** The least of 1, 2 or 5 times a power of ten that reaches a positive number. */
+export function roundUp(value) {
+  const exponent = Math.floor(Math.log10(value));
+  return [1, 2, 5, 10].map((factor) => Number(`${factor}e${exponent}`)).find((x) => x >= value);
+}
+
 export function formatValue(value, dtype, digits) {
-  return dtype === "bool" ? String(Boolean(value)) : formatNumber(value, digits);
+  if (dtype === "bool") return String(Boolean(value));
+  return formatNumber(value, Math.min(digits ?? 5, MOST_DIGITS[dtype] ?? Infinity));
 }
 
 /** The shortest text that reads back as the same value. */
 export function formatExactly(value, dtype) {
   if (!isFloat(dtype) || !Number.isFinite(value)) return formatValue(value, dtype);
+  if (dtype === "float64") return String(value);
   for (let digits = 1; ; digits += 1) {
     const text = formatNumber(value, digits);
     if (ARRAY_TYPES[dtype].of(Number(text))[0] === value) return text;
@@ -54,70 +70,14 @@ export function formatTensor({ data, shape }, format) {
   return nest(0, 0);
 }
 
-const WORDS = { nan: NaN, inf: Infinity, infinity: Infinity };
-
 export function integerLimits(dtype) {
   const span = 1n << BigInt(8 * ARRAY_TYPES[dtype].BYTES_PER_ELEMENT);
   return dtype.startsWith("u") ? [0n, span - 1n] : [-span / 2n, span / 2n - 1n];
 }
 
-function parseValue(token, dtype) {
-  const text = token.toLowerCase().replaceAll("−", "-");
-  if (dtype === "bool") {
-    if (!["true", "1", "false", "0"].includes(text)) throw new Error(`"${token}" is not true or false.`);
-    return Number(text === "true" || text === "1");
-  }
-  if (isFloat(dtype)) {
-    const word = text.replace(/^[-+]/, "");
-    if (Object.hasOwn(WORDS, word)) return text.startsWith("-") ? -WORDS[word] : WORDS[word];
-    if (Number.isNaN(Number(text))) throw new Error(`"${token}" is not a number.`);
-    return Number(text);
-  }
-  const digits = text.match(/^([-+]?\d+)(\.0*)?$/)?.[1];
-  if (digits === undefined) throw new Error(`"${token}" is not a whole number.`);
-  const [value, [low, high]] = [BigInt(digits), integerLimits(dtype)];
-  if (value < low || value > high) throw new Error(`${token} is outside ${low} to ${high}.`);
-  return dtype.endsWith("64") ? value : Number(value);
-}
-
-/** Nested lists of tokens. Without brackets, several lines are the rows of a matrix. */
-function parseLists(text, rank) {
-  const words = (line) => line.match(/[[\]()]|[^\s,;[\]()]+/g) ?? [];
-  if (!/[[\]()]/.test(text)) {
-    const rows = text.split(/[\n;]/).map(words).filter((row) => row.length);
-    return rank > 1 && rows.length > 1 ? rows : rows.flat();
-  }
-  const open = [[]];
-  for (const word of words(text)) {
-    if ("[(".includes(word)) open.push([]);
-    else if (!"])".includes(word)) open.at(-1).push(word);
-    else if (open.length > 1) open.at(-2).push(open.pop());
-    else throw new Error("A closing bracket has no opening one.");
-  }
-  if (open.length > 1) throw new Error("A bracket is not closed.");
-  return open[0].length === 1 && Array.isArray(open[0][0]) ? open[0][0] : open[0];
-}
-
-function shapeOf(lists) {
-  if (!Array.isArray(lists)) return [];
-  const shapes = lists.map(shapeOf);
-  if (shapes.some((shape) => String(shape) !== String(shapes[0]))) {
-    throw new Error("The rows differ in length.");
-  }
-  return [lists.length, ...(shapes[0] ?? [])];
-}
-
-/** A tensor from text. Outer brackets may be left out; the model checks the shape. */
-export function parseTensor(text, port) {
-  const lists = parseLists(text, port.shape.length);
-  const values = lists.flat(Infinity).map((token) => parseValue(token, port.dtype));
-  if (!values.length && !port.shape.includes(0)) throw new Error("Enter a value.");
-  let shape = shapeOf(lists);
-  const isFixed = port.shape.every(Number.isInteger);
-  if (isFixed && shape.length === 1 && values.length === product(port.shape)) shape = port.shape;
-  while (shape.length < port.shape.length) shape = [1, ...shape];
-  return { data: ARRAY_TYPES[port.dtype].from(values), shape };
-}
+export const isSame = (a, b) =>
+  a === b ||
+  (String(a.shape) === String(b.shape) && a.data.every((value, i) => Object.is(value, b.data[i])));
 
 /**
  * Whether outputs are JAX's, and their largest error. Integers are exact, and floats are within

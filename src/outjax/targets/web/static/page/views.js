@@ -1,45 +1,28 @@
-// Showing a tensor as its shape suits: a number, bars, lines, a table, a heat map or pictures.
+// Showing a tensor as its shape suits: bars, lines, a table or a heat map.
 
-import { disclosure, element, note, svg } from "./dom.js";
-import { drawImage, imageLayout, paint } from "./pictures.js";
-import { formatNumber, formatTensor, formatValue, isFloat, product, summarise } from "./tensors.js";
+import { element, note, svg } from "./dom.js";
+import { blend, legend, paint } from "./pictures.js";
+import { digitsFor, formatNumber, formatValue, isFloat, product, summarise } from "./tensors.js";
 
 const MOST_BARS = 128;
 const MOST_FLOAT_BARS = 32;
 const MOST_LABELS = 12;
 const MOST_LINES = 8;
 const MOST_POINTS = 2000;
-const MOST_PICTURES = 8;
 const MOST_CELLS_ACROSS = 1024;
 export const MOST_PRINTED = 64;
 export const MOST_LISTED = 100_000;
 
-/** A chart, with the values in text or their summary. */
-export function view(tensor, port) {
-  const { data } = tensor;
-  const text = () => formatTensor(tensor, (value) => formatValue(value, port.dtype));
-  if (data.length === 1) {
-    return [element("p", { class: "number values" }, formatValue(data[0], port.dtype, 7))];
-  }
-  const values = () => element("pre", { class: "values", tabindex: 0 }, text());
-  if (!data.length || port.kind === "key") return [values()];
-  const figure = chart(tensor, port);
-  if (figure.tagName === "TABLE") return [element("div", { class: "scroll", tabindex: 0 }, figure)];
-  if (data.length <= MOST_PRINTED) return [figure, values()];
-  return [figure, statistics(data), data.length <= MOST_LISTED && disclosure("Values", values)];
-}
-
 export function statistics(data) {
   const { low, high, mean, notFinite } = summarise(data);
+  const digits = digitsFor({ low, high }, 4);
   const parts = Object.entries({ min: low, mean, max: high }).map(
-    ([name, value]) => `${name} ${formatNumber(value, 4)}`,
+    ([name, value]) => `${name} ${formatNumber(value, digits)}`,
   );
   return note([...parts, ...(notFinite ? [`${notFinite} not finite`] : [])].join(" · "));
 }
 
 export function chart({ data, shape }, port) {
-  const layout = imageLayout(shape, port);
-  if (layout) return pictures(data, layout, port);
   const sizes = shape.filter((size) => size !== 1);
   if (sizes.length <= 1) {
     const limit = isFloat(port.dtype) ? MOST_FLOAT_BARS : MOST_BARS;
@@ -64,7 +47,8 @@ const spans = (texts, name) =>
   element("div", { class: name }, texts.map((text) => element("span", {}, String(text))));
 
 function plot(kind, label, marks, low, high, ticks) {
-  const levels = [high, (low + high) / 2, low].map((level) => formatNumber(level, 3));
+  const digits = digitsFor({ low, high }, 3);
+  const levels = [high, low / 2 + high / 2, low].map((level) => formatNumber(level, digits));
   const attributes = { class: `plot ${kind}`, role: "img", "aria-label": label };
   return element("div", attributes, spans(levels, "levels"), marks, ticks);
 }
@@ -90,7 +74,7 @@ function bars(data, port) {
 /** `count` series of `length` points; point i of series s is at s * across + i * along. */
 function lines(data, count, length, across, along, port) {
   const range = summarise(data);
-  const margin = Number(range.low === range.high);
+  const margin = range.low === range.high ? Math.max(1, Math.abs(range.low) / 1e6) : 0;
   const [low, high] = [range.low - margin, range.high + margin];
   const step = Math.ceil(length / MOST_POINTS);
   const paths = Array.from({ length: count }, (_, series) => {
@@ -117,14 +101,15 @@ function lines(data, count, length, across, along, port) {
   const figure = plot("lines", `Line chart of ${port.name}`, svg("svg", box, paths), low, high, ticks);
   if (count > 1) {
     const names = paths.map((_, s) => (along === 1 ? `[${s}, :]` : `[:, ${s}]`));
-    const keys = names.map((name, s) => element("span", { class: `series-${s}` }, name));
+    const keys = names.map((name, s) => element("span", { class: `series-${s}` }, element("i"), name));
     figure.append(element("div", { class: "legend" }, keys));
   }
   return figure;
 }
 
 function table(data, rows, columns, port) {
-  const cell = (value) => element("td", {}, formatValue(value, port.dtype, 4));
+  const digits = digitsFor(summarise(data), 4);
+  const cell = (value) => element("td", {}, formatValue(value, port.dtype, digits));
   const row = (_, r) => element("tr", {}, Array.from(data.subarray(r * columns, (r + 1) * columns), cell));
   return element("table", { class: "values", "aria-label": port.name }, Array.from({ length: rows }, row));
 }
@@ -138,25 +123,8 @@ function heatMap(data, rows, columns, port) {
   const canvas = paint(height, width, `Heat map of ${port.name}`, (pixel) => {
     const row = Math.floor((Math.floor(pixel / width) * rows) / height);
     const value = Number(data[row * columns + Math.floor(((pixel % width) * columns) / width)]);
-    if (!Number.isFinite(value)) return NOT_FINITE;
-    const position = ((RAMP.length - 1) * (value - low)) / (high - low || 1);
-    const stop = Math.min(Math.floor(position), RAMP.length - 2);
-    return RAMP[stop].map((level, c) => level + (position - stop) * (RAMP[stop + 1][c] - level));
+    return Number.isFinite(value) ? blend(RAMP, (value - low) / (high - low || 1)) : NOT_FINITE;
   });
-  const ramp = element("span", { class: "ramp" });
-  ramp.style.background = `linear-gradient(to right, ${RAMP.map((colour) => `rgb(${colour})`)})`;
-  const scale = [`${rows} × ${columns}`, formatNumber(low, 3), ramp, formatNumber(high, 3)];
-  const legend = scale.map((part) => (part === ramp ? part : element("span", {}, part)));
-  return element("div", { class: "heat" }, canvas, element("div", { class: "legend" }, legend));
-}
-
-function pictures(data, layout, port) {
-  const { low, high } = summarise(data);
-  const isUnit = layout.channels > 1 && low >= 0 && high <= 1;
-  const range = port.dtype === "uint8" ? [0, 255] : isUnit ? [0, 1] : [low, high];
-  const canvases = Array.from({ length: Math.min(layout.count, MOST_PICTURES) }, (_, image) =>
-    drawImage(data, layout, image, range, `Picture ${image + 1} of ${port.name}`),
-  );
-  const more = layout.count > MOST_PICTURES && note(`The first ${MOST_PICTURES} of ${layout.count}`);
-  return element("div", { class: `pictures${layout.count > 1 ? " several" : ""}` }, canvases, more);
+  const scale = legend(`${rows} × ${columns}`, { low, high }, RAMP);
+  return element("div", { class: "heat" }, canvas, scale);
 }
