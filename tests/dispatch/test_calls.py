@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 import outjax
-from outjax.dispatch import calling, function, routes
+from outjax.dispatch import calling, compiler
+from outjax.dispatch import dispatcher as dispatching
 from tests.support import assert_same, normal
 
 
@@ -21,7 +22,7 @@ from tests.support import assert_same, normal
 def dispatcher(request, monkeypatch):
     if request.param == "python":
         monkeypatch.setattr(calling, "extension", None)
-        monkeypatch.setattr(function, "_warn_of_slow_dispatch", lambda: None)
+        monkeypatch.setattr(dispatching, "_warn_of_slow_dispatch", lambda: None)
     else:
         assert calling.extension, "the C extension was not built"
 
@@ -246,7 +247,7 @@ def test_what_goes_to_jax_says_why(fn, shape, reason, monkeypatch):
 
 
 def test_a_fault_in_the_compiler_costs_only_speed(monkeypatch):
-    monkeypatch.setattr(routes, "generate_loops", None)
+    monkeypatch.setattr(compiler, "generate_loops", None)
     with pytest.warns(RuntimeWarning, match="outjax failed to compile"):
         assert outjax.jit(jnp.negative)(2) == -2
 
@@ -292,7 +293,7 @@ def test_it_looks_like_the_function():
 def test_one_warning_without_the_extension(monkeypatch):
     monkeypatch.undo()
     monkeypatch.setattr(calling, "extension", None)
-    function._warn_of_slow_dispatch.cache_clear()
+    dispatching._warn_of_slow_dispatch.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert [outjax.jit(jnp.negative)(1), outjax.jit(jnp.square)(3)] == [-1, 9]

@@ -44,11 +44,10 @@ def test_partial_ops_stay_in_bounds_without_their_guards(index):
     code = native.link(native.compile_program(listing))
     arguments = ((x.dtype, x.nbytes), (i.dtype, i.nbytes))
     results = tuple((node.dtype, node.shape) for node in graph.outputs)
-    tree = jax.tree.structure([0] * len(results))
     specification = calling.Specification(
-        code.address, listing.scratch_bytes, False, arguments, results, tree.unflatten, code
+        code.address, listing.scratch_bytes, False, arguments, results, list, None, code
     )
-    *found, _ = calling.kernel_caller(specification, tree)(x, i)
+    *found, _ = calling.kernel_caller(specification)(x, i)
     assert [y.tolist() for y in found] == [[4, 4], [3, 4], [1, 2, 1, 2], [1, 2, 3, 1]]
 
 

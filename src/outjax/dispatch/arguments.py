@@ -98,15 +98,13 @@ def leaf_type(leaf: Any) -> LeafType:
 
 def describe(leaf: Any) -> object:
     """What of an uncommon leaf belongs in the dispatcher's signature."""
-    if (words := private.key_words(leaf)) is not None:
-        return private.key_implementation(leaf), words.aval
     try:
         return leaf_type(leaf)
     except TypeError:
         return type(leaf)  # has no route, and the search for one says why
 
 
-def leaf_types(arguments: tuple[list[Any], dict[str, Any]], leaves: list[Any]) -> list[LeafType]:
+def _leaf_types(arguments: tuple[list[Any], dict[str, Any]], leaves: list[Any]) -> list[LeafType]:
     types = []
     try:
         for leaf in leaves:
@@ -122,6 +120,33 @@ def leaf_types(arguments: tuple[list[Any], dict[str, Any]], leaves: list[Any]) -
             "\n  Pass arrays and numbers, or name it in static_argnums or static_argnames."
         ) from None
     return types
+
+
+def _static_key(static: dict[int | str, Any]) -> frozenset:
+    for place, value in static.items():
+        try:
+            hash(value)
+        except TypeError:
+            raise ArgumentTypeError(
+                f"Static argument {place} is a {type(value).__name__}, which cannot be hashed."
+                "\n  Pass a hashable value, such as a tuple, or do not mark it static."
+            ) from None
+    return frozenset((place, type(value), value) for place, value in static.items())
+
+
+class Signature(NamedTuple):
+    """All of a call's arguments that JAX tells apart."""
+
+    static: frozenset  # of the place, type and value of each
+    tree: Any
+    types: tuple[LeafType, ...]
+
+    @classmethod
+    def of(cls, statics: Statics, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Signature":
+        static, dynamic = statics.split(args, kwargs)
+        leaves, tree = jax.tree.flatten(dynamic)
+        types = tuple(_leaf_types(dynamic, leaves))
+        return cls(_static_key(static), tree, types)
 
 
 def to_numpy(leaf: Any, dtype: np.dtype) -> np.ndarray:

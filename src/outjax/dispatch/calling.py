@@ -13,13 +13,18 @@ from jax.extend.core import jaxpr_as_fun
 
 from outjax.codegen.render.llvm import SLOT_BYTES
 from outjax.dispatch.arguments import to_numpy
+from outjax.errors import OutjaxError, Problem
 from outjax.frontend import compat, private
-from outjax.frontend.importer import is_key
+from outjax.frontend.importer import is_key, type_of
 
 try:
     from outjax.dispatch import _dispatch as extension  # type: ignore[attr-defined]
 except ImportError:
     extension = None
+
+
+class CheckError(OutjaxError, jax.errors.JaxRuntimeError):
+    """An `equinox.error_if` fired. Also the error that `jax.jit` then raises."""
 
 
 class Specification(NamedTuple):
@@ -30,24 +35,16 @@ class Specification(NamedTuple):
     releases_gil: bool
     arguments: tuple[tuple[np.dtype, int], ...]  # dtype and bytes
     results: tuple[tuple[np.dtype, tuple[int, ...]], ...]  # dtype and shape
-    template: Any
+    template: Any  # the result with numbers for leaves, or a function of all the leaves
+    fail: Callable[[int], None]  # raises, for a code other than 0
     owner: Any  # of the code and its constants
 
 
-def result_builder(tree: Any, avals: Sequence[Any]) -> Callable[[Sequence[np.ndarray]], Any]:
-    """From a kernel's arrays to the function's result. Keys, which NumPy lacks, stay JAX's."""
+def raiser(failures: Sequence[Problem]) -> Callable[[int], None]:
+    def fail(code: int) -> None:
+        raise CheckError(str(failures[code - 1]))
 
-    def restorer(aval: Any) -> Callable[[np.ndarray], Any] | None:
-        if is_key(aval):
-            return functools.partial(private.keys_from_words, dtype=aval.dtype)
-        if aval.dtype == jax.dtypes.float0:
-            return lambda _: np.zeros(aval.shape, aval.dtype)
-        return None
-
-    restorers = [*map(restorer, avals)]
-    if not any(restorers):
-        return tree.unflatten
-    return lambda arrays: tree.unflatten([f(x) if f else x for f, x in zip(restorers, arrays)])
+    return fail
 
 
 def _is_builtin(tree: Any) -> bool:
@@ -56,15 +53,31 @@ def _is_builtin(tree: Any) -> bool:
     return builtin and all(map(_is_builtin, tree.children()))
 
 
-def kernel_caller(specification: Specification, tree: Any) -> Callable[..., Any]:
+def result_template(tree: Any, avals: Sequence[Any]) -> Any:
+    """From a kernel's arrays to the function's result. Keys, which NumPy lacks, stay JAX's."""
+
+    def restorer(aval: Any) -> Callable[[np.ndarray], Any] | None:
+        if is_key(aval):
+            return private.key_maker(aval.dtype, type_of(aval).shape)
+        if aval.dtype == jax.dtypes.float0:
+            return lambda _: np.zeros(aval.shape, aval.dtype)
+        return None
+
+    restorers = [*map(restorer, avals)]
+    if any(restorers):
+        return lambda xs: tree.unflatten([f(x) if f else x for f, x in zip(restorers, xs)])
+    is_plain = extension and _is_builtin(tree)
+    return tree.unflatten(range(tree.num_leaves)) if is_plain else tree.unflatten
+
+
+def kernel_caller(specification: Specification) -> Callable[..., Any]:
+    """After the leaves, it may be given an array for each result, and then gives None."""
     if extension is None:
         return functools.partial(_call_with_ctypes, specification)
-    if specification.template == tree.unflatten and _is_builtin(tree):
-        specification = specification._replace(template=tree.unflatten(range(tree.num_leaves)))
-    return extension.Kernel(*specification, to_numpy, private.Array)
+    return extension.Kernel(*specification, to_numpy, private.Array, private.KeyArray)
 
 
-_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p)
+_KERNEL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
 
 
 def _call_with_ctypes(kernel: Specification, *leaves: Any) -> Any:
@@ -76,9 +89,13 @@ def _call_with_ctypes(kernel: Specification, *leaves: Any) -> Any:
     slots = [
         x.tobytes().ljust(SLOT_BYTES) if x.nbytes <= SLOT_BYTES else address(x) for x in arguments
     ]
+    table = b"".join([*slots, *map(address, results)])
     scratch = np.empty(kernel.scratch_bytes, np.uint8)
-    _KERNEL(kernel.address)(b"".join([*slots, *map(address, results)]), scratch.ctypes.data)
-    return kernel.template(results)
+    if code := _KERNEL(kernel.address)(table, scratch.ctypes.data):
+        kernel.fail(code)
+    for given, result in zip(leaves[len(arguments) :], results):
+        given[...] = result
+    return None if len(leaves) > len(arguments) else kernel.template(results)
 
 
 def writable(result: Any) -> Any:

@@ -2,13 +2,15 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from outjax.codegen.loops.cost import GUESSED_TRIPS
+from outjax.errors import Source
 from outjax.frontend import compat
+from outjax.frontend.sources import source_of
 
 # All in nanoseconds, on one core.
 _CALL, _OP, _ELEMENT, _MULTIPLICATION = 10_000, 40, 0.1, 0.03
@@ -40,19 +42,26 @@ _READS_A_PART = ("gather", "dynamic_slice", "slice", "reshape", "squeeze", "tran
 
 class Estimate(NamedTuple):
     nanoseconds: float
-    heaviest: Any  # the equation with the largest share of that, if there is any
+    heaviest: str  # the primitive with the largest share of that
+    source: Source | None
 
 
-def equations(jaxpr: Any, repeats: int = 1) -> Iterator[tuple[Any, int]]:
+class Equation(NamedTuple):
+    eqn: Any
+    repeats: int
+    source: Source | None
+
+
+def equations(jaxpr: Any, repeats: int = 1, caller: Source | None = None) -> Iterator[Equation]:
     """Equations with no jaxpr inside, and how often each runs."""
     for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
         inner = [x for x in jax.tree.leaves([*eqn.params.values()]) if compat.is_jaxpr(x)]
-        name = eqn.primitive.name
+        name, source = eqn.primitive.name, source_of(eqn) or caller
         if not inner or name.startswith(("scatter", "reduce")):
-            yield eqn, repeats
+            yield Equation(eqn, repeats, source)
         trips = eqn.params["length"] if name == "scan" else GUESSED_TRIPS if name == "while" else 1
         for region in inner:
-            yield from equations(region, repeats * trips)
+            yield from equations(region, repeats * trips, source)
 
 
 def _size(var: Any) -> int:
@@ -86,9 +95,12 @@ def _nanoseconds(eqn: Any, cores: float) -> float:
     return _OP + (alone / cores if alone > _LEAST_THREADED else alone)
 
 
-def xla_estimate(jaxpr: Any) -> Estimate:
+def xla_estimate(program: Sequence[Equation]) -> Estimate:
     count = getattr(os, "process_cpu_count", os.cpu_count)() or 1
     cores = 1 + (count - 1) * _THREAD_EFFICIENCY
-    times = [(repeats * _nanoseconds(eqn, cores), eqn) for eqn, repeats in equations(jaxpr)]
-    heaviest = max(times, key=lambda entry: entry[0], default=(0, None))[1]
-    return Estimate(_CALL + sum(time for time, _ in times), heaviest)
+    parts = [
+        Estimate(repeats * _nanoseconds(eqn, cores), eqn.primitive.name, source)
+        for eqn, repeats, source in program
+    ]
+    heaviest = max(parts, key=lambda x: x.nanoseconds, default=Estimate(0, "the call", None))
+    return heaviest._replace(nanoseconds=_CALL + sum(x.nanoseconds for x in parts))

@@ -1,17 +1,17 @@
 """`outjax.jit`, and the slow half of a call: tracing a new signature."""
 
 import functools
-import pkgutil
 import threading
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-import numpy as np
 
-from outjax.dispatch import arguments, calling
-from outjax.dispatch.arguments import ArgumentTypeError, Statics
+from outjax.dispatch import calling
+from outjax.dispatch.arguments import ArgumentTypeError, Signature, Statics
+from outjax.dispatch.dispatcher import Entry, dispatcher
+from outjax.dispatch.pickling import make_picklable
+from outjax.dispatch.pointer import kernel_of
 from outjax.dispatch.routes import Explanation, Route, plan_route
 from outjax.errors import UsageError, require
 from outjax.frontend import private
@@ -29,6 +29,7 @@ def jit(
 
     The result takes NumPy arrays, Python scalars and JAX arrays, and returns NumPy arrays. Its
     `explain(*args, **kwargs)` tells whether such a call runs a native kernel or `jax.jit`, and why.
+    With `native=True`, a call that no kernel can run raises instead.
     """
     if fn is None:
         return functools.partial(
@@ -37,20 +38,17 @@ def jit(
     if not callable(fn):
         raise ArgumentTypeError(f"outjax.jit takes a function, not a {type(fn).__name__}.")
     require("llvmlite", "jit")
-    function = _Function(fn, Statics.of(fn, static_argnums, static_argnames), native)
-    wrapper = functools.update_wrapper(function.dispatcher(), fn, updated=())
-    vars(wrapper).update(explain=function.explain, __reduce_ex__=function.reduce)
+    statics = Statics.of(fn, static_argnums, static_argnames)
+    function = _Function(fn, statics, native)
+    wrapper = dispatcher(function.entry, function.call_jax, statics)
+    functools.update_wrapper(wrapper, fn, updated=())
+    options: dict[str, Any] = {
+        "static_argnums": statics.positions,
+        "static_argnames": statics.names,
+    }
+    vars(wrapper).update(explain=function.explain, kernel=function.kernel)
+    make_picklable(wrapper, functools.partial(jit, fn, native=native, **options))
     return wrapper
-
-
-@functools.cache
-def _warn_of_slow_dispatch() -> None:
-    warnings.warn(
-        "The C extension of outjax.jit was not built, so each call costs tens of microseconds more."
-        " Install a C compiler and Python's headers, then reinstall outjax.",
-        RuntimeWarning,
-        stacklevel=4,
-    )
 
 
 class _Function:
@@ -68,97 +66,52 @@ class _Function:
             )
         except (TypeError, ValueError) as error:
             raise UsageError(str(error)) from None
-        self._fn, self._statics, self._native = fn, statics, native
-        self._routes: dict[tuple, Route] = {}
+        self._statics, self._native = statics, native
+        self._routes: dict[tuple[Signature, Any, bool], Route] = {}
         self._lock = threading.RLock()
-
-    def dispatcher(self) -> Callable[..., Any]:
-        if calling.extension is not None:
-            return calling.extension.Dispatcher(
-                self._dispatch_entry,
-                self._call_jax,
-                arguments.describe,
-                jax.tree_util.default_registry.flatten,
-                private.configuration,
-                private.current_trace,
-                private.no_trace,
-                private.Array,
-                *self._statics,
-            )
-        _warn_of_slow_dispatch()
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            route, leaves = self._route(args, kwargs)
-            if route is None:
-                return self._call_jax(*args, **kwargs)
-            return route.call(*[leaves[index] for index in route.used])
-
-        return call
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """The path of a call with these arguments. Compiles it if need be, but does not run it."""
-        route, _ = self._route(args, kwargs)
-        if route is None:
+        if (route := self._route(args, kwargs, self._native)) is None:
             return Explanation("jax.jit", "JAX is tracing the call, or jit is disabled.")
         return route.explanation
 
-    def reduce(self, _protocol: int) -> Any:
-        """Pickles by name where the decorator took the function's name, else as a recipe."""
-        try:
-            named = pkgutil.resolve_name(f"{self._fn.__module__}:{self._fn.__qualname__}")
-        except (AttributeError, ImportError, ValueError):
-            named = None
-        if getattr(named, "explain", None) == self.explain:
-            return self._fn.__qualname__
-        positions, names = self._statics
-        return functools.partial(
-            jit, static_argnums=positions, static_argnames=names, native=self._native
-        ), (self._fn,)
+    def entry(self, /, *args: Any, **kwargs: Any) -> Entry | None:
+        route = self._route(args, kwargs, self._native)
+        return (route.used, route.call) if route else None
 
-    def _call_jax(self, /, *args: Any, **kwargs: Any) -> Any:
+    def call_jax(self, /, *args: Any, **kwargs: Any) -> Any:
         result = self._jitted(*args, **kwargs)
         return result if private.is_tracing() else jax.tree.map(calling.writable, result)
 
-    def _dispatch_entry(self, /, *args: Any, **kwargs: Any) -> tuple[bytes, Any] | None:
-        """Where the leaves that the route uses come in the dispatcher's order, and what to call."""
-        route, _ = self._route(args, kwargs)
-        if route is None:
-            return None
-        order = arguments.dispatch_order(self._statics.split(args, kwargs)[1])
-        return np.argsort(order)[route.used].astype(np.intp).tobytes(), route.call
+    def kernel(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The native code for these arguments: `kernel(*args, out=arrays)` fills the arrays.
 
-    def _route(self, args: tuple, kwargs: dict[str, Any]) -> tuple[Route | None, list[Any]]:
-        """The route, which is None for a call that is JAX's business, and the leaves."""
-        static, dynamic = self._statics.split(args, kwargs)
-        leaves, tree = jax.tree.flatten(dynamic)
+        `kernel.ctypes` is the C function, at `kernel.address`. It needs `kernel.scratch_bytes`.
+        """
+        route = self._route(args, kwargs, self._native)
+        if route and route.explanation.path != "native":
+            route = self._route(args, kwargs, native=True)
+        return kernel_of(route, self._statics, Signature.of(self._statics, args, kwargs))
+
+    def _route(self, args: tuple, kwargs: dict[str, Any], native: bool) -> Route | None:
+        """None for a call that is JAX's business."""
         if private.jit_is_disabled.value or private.is_tracing():
-            return None, leaves
-        types = arguments.leaf_types(dynamic, leaves)
-        key = (_static_key(static), tree, tuple(types), private.configuration())
+            return None
+        key = (Signature.of(self._statics, args, kwargs), private.configuration(), native)
         if key not in self._routes:
             with self._lock:
                 if key not in self._routes:
-                    self._routes[key] = self._trace(static, tree, types)
-        return self._routes[key], leaves
+                    self._routes[key] = self._trace(key[0], native)
+        return self._routes[key]
 
-    def _trace(self, static: dict, tree: Any, types: list[arguments.LeafType]) -> Route:
+    def _trace(self, signature: Signature, native: bool) -> Route:
+        static, tree, types = signature
         abstract = {x: jax.ShapeDtypeStruct(*x[:2], weak_type=x.weak_type) for x in set(types)}
         args, kwargs = tree.unflatten([abstract[x] for x in types])
-        for place, value in static.items():
+        for place, _, value in static:
             (args if isinstance(place, int) else kwargs)[place] = value
         traced = self._jitted.trace(*args, **kwargs)
         if len(traced.jaxpr.in_avals) != len(types):
             raise UsageError("The function closes over a tracer that outlived its transformation.")
-        return plan_route(traced.jaxpr, traced.out_tree, native=self._native)
-
-
-def _static_key(static: dict[int | str, Any]) -> frozenset:
-    for place, value in static.items():
-        try:
-            hash(value)
-        except TypeError:
-            raise ArgumentTypeError(
-                f"Static argument {place} is a {type(value).__name__}, which cannot be hashed."
-                "\n  Pass a hashable value, such as a tuple, or do not mark it static."
-            ) from None
-    return frozenset((place, type(value), value) for place, value in static.items())
+        return plan_route(traced.jaxpr, traced.out_tree, native=native)

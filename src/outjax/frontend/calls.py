@@ -4,7 +4,7 @@ import contextvars
 import functools
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -33,8 +33,8 @@ def _import_outjax_op(b: Importer, *operands: Node, **_: Any) -> Node:
     keys=True,
 )
 def _import_call(b: Importer, *operands: Node, **params: Any) -> Node | list[Node]:
-    jaxpr = compat.called_jaxpr(params)
-    if name := marked_composite(params.get("name")):
+    jaxpr, called = compat.called_jaxpr(params), params.get("name")
+    if name := called if called in b.whole else marked_composite(called):
         body = b.region_of(jaxpr)
         return b(ops.composite, *operands, name=name, attributes=(), version=0, body=body)
     return b.call(jaxpr, operands)
@@ -93,10 +93,15 @@ def _import_debug_print(b: Importer, *_: Node, **__: Any) -> list[Node]:
     return []
 
 
+def is_error_if(params: Mapping[str, Any]) -> bool:
+    """Of a callback."""
+    return getattr(compat.callback_function(params), "__module__", None) == "equinox._errors"
+
+
 @rule("pure_callback", "io_callback", keys=True)
 def _import_callback(b: Importer, *operands: Node, **params: Any) -> list[Node]:
     function = compat.callback_function(params)
-    if getattr(function, "__module__", None) == "equinox._errors":
+    if is_error_if(params):
         # The first callback raises. A second, for TPUs, takes its results and the index.
         if len(operands) > 1:
             return list(operands[:-1])

@@ -10,7 +10,6 @@ from jax.extend.core import Primitive
 
 from outjax.errors import UsageError
 from outjax.frontend import importer, private
-from outjax.ops.declare import PRIMITIVE_OPS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -31,8 +30,8 @@ def register_definition(primitive: Primitive | str) -> Callable[[F], F]:
             f"register_definition needs a primitive or its name, not a {type(primitive).__name__}."
             '\n  Write it as @outjax.register_definition("name").'
         )
-    name = getattr(primitive, "name", primitive)
-    if name in PRIMITIVE_OPS or name in importer._RULES:
+    name = primitive if isinstance(primitive, str) else primitive.name
+    if importer.has_rule(name):
         raise UsageError(f"outjax has its own rule for {name}, which cannot be replaced.")
 
     def register(definition: F) -> F:

@@ -47,6 +47,10 @@ def jax_rule(*primitives: str) -> Callable[[F], F]:
     return add
 
 
+def has_rule(primitive: str) -> bool:
+    return primitive in _RULES or primitive in PRIMITIVE_OPS
+
+
 def is_key(aval: Any) -> bool:
     dtype = getattr(aval, "dtype", BOOL)
     return not isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jax.dtypes.prng_key)
@@ -67,6 +71,14 @@ def require_threefry(aval: Any) -> None:
             f"Random keys of type {name} give bits that only XLA can reproduce.",
             'Make the key with jax.random.key(seed, impl="threefry2x32").',
         )
+
+
+def threefry_settings(eqn: Any) -> dict[str, bool]:
+    """What a random primitive takes from the configuration that it was traced under."""
+    if not eqn.primitive.name.startswith(("random_", "raw_bits")):
+        return {}
+    with eqn.ctx.manager:
+        return {"threefry_partitionable": compat.threefry_partitionable()}
 
 
 def plain(value: Any) -> Any:
@@ -97,15 +109,21 @@ def _wanted(b: "Importer", function: Callable[..., Any], params: Mapping[str, An
 class Importer(Builder):
     """A builder that also knows the equation being translated."""
 
-    def __init__(self, source: Source | None = None, effects: list[Problem] | None = None) -> None:
+    def __init__(
+        self,
+        source: Source | None = None,
+        effects: list[Problem] | None = None,
+        whole: Sequence[str] = (),
+    ) -> None:
         super().__init__(source=source)
+        self.whole = whole  # the jitted functions that become composites
         # Refusals of ops that matter even when nothing reads their results.
         self.effects: list[Problem] = [] if effects is None else effects
         self.eqn: Any = None
         self.results: list[Type] = []
 
     def region(self, types: Iterable[Type], body: Callable[..., Iterable[Node]]) -> Graph:
-        inner = Importer(self.source, self.effects)
+        inner = Importer(self.source, self.effects, self.whole)
         return inner.finish(body(inner, *[inner.input(type) for type in types]))
 
     def region_of(self, jaxpr: Any) -> Graph:
@@ -133,17 +151,19 @@ class Importer(Builder):
         jaxpr, consts = compat.open_jaxpr(compat.without_refs(jaxpr))
         weights = lifted or [self._embed(c, var.aval) for c, var in zip(consts, jaxpr.constvars)]
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*weights, *arguments], strict=True))
+        return self.run(jaxpr.eqns, values, jaxpr.outvars)
 
+    def run(self, eqns: Sequence[Any], values: dict[Any, Node], wanted: Sequence) -> list[Node]:
         def read(atom: Any) -> Node:
             return self._embed(atom.val, atom.aval) if compat.is_literal(atom) else values[atom]
 
         outer = self.source, self.eqn, self.results
-        for eqn in jaxpr.eqns:
+        for eqn in eqns:
             self.source, self.eqn = source_of(eqn) or outer[0], eqn
             self.results = [type_of(var.aval) for var in eqn.outvars]
             values.update(zip(eqn.outvars, self._equation([read(atom) for atom in eqn.invars])))
         self.source, self.eqn, self.results = outer
-        return [read(atom) for atom in jaxpr.outvars]
+        return [read(atom) for atom in wanted]
 
     def _embed(self, value: Any, aval: Any) -> Node:
         if isinstance(value, jax.core.Tracer):
@@ -193,9 +213,7 @@ class Importer(Builder):
         if primitive.name not in PRIMITIVE_OPS:
             return _RULES["any other primitive"](self, *inputs)
         op = PRIMITIVE_OPS[primitive.name]
-        if primitive.name.startswith(("random_", "raw_bits")):
-            with self.eqn.ctx.manager:
-                params["threefry_partitionable"] = compat.threefry_partitionable()
+        params |= threefry_settings(self.eqn)
         attrs = _wanted(self, op.compute, params) if op.compute is op.definition else {}
         if op.has(Trait.ELEMENTWISE):
             return self.aligned(op, *inputs, **attrs)
@@ -203,9 +221,9 @@ class Importer(Builder):
         return self.make(op, inputs, attrs, result)
 
 
-def import_jaxpr(jaxpr: Any, *, lift_consts: bool = False) -> Graph:
+def import_jaxpr(jaxpr: Any, *, lift_consts: bool = False, whole: Sequence[str] = ()) -> Graph:
     """A closed jaxpr as unsimplified IR. With `lift_consts`, its constants are leading inputs."""
-    b = Importer()
+    b = Importer(whole=whole)
     inner = compat.open_jaxpr(jaxpr)[0]
     lifted = [b.input(type_of(var.aval)) for var in inner.constvars] if lift_consts else []
     graph = b.finish(b.call(jaxpr, [b.input(type_of(var.aval)) for var in inner.invars], lifted))

@@ -4,11 +4,13 @@ Each is looked up on first use, so a release that drops one breaks the feature t
 """
 
 import functools
+import operator
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from outjax.errors import OutjaxError
 
@@ -27,6 +29,7 @@ _NAMES = {
     # For `outjax.jit`, where the public way takes microseconds.
     "Array": "array:ArrayImpl",
     "KeyArray": "random.prng:PRNGKeyArray",
+    "put_on_device": "lib:_jax.batched_device_put",
     "configuration": "config:trace_context",  # gives every setting that can change a trace
     "current_trace": "core:trace_state_strong_ref",  # its `value` is the innermost transformation
     "no_trace": "core:eval_trace",
@@ -64,8 +67,24 @@ def key_words(leaf: Any) -> Any:
     return leaf._base_array if type(leaf) is _resolve("KeyArray") else None
 
 
-def keys_from_words(words: Any, dtype: Any) -> Any:
-    return _resolve("KeyArray")(key_implementation(dtype), words)
+def key_maker(dtype: Any, shape: tuple[int, ...]) -> Callable[[np.ndarray], Any]:
+    """From words of this shape to keys. It skips the constructor, whose checks take longer."""
+    like = jax.device_put(np.zeros(shape, np.uint32))
+    aval, sharding, devices = like.aval, like.sharding, [*like.devices()]
+    put, KeyArray = _resolve("put_on_device"), _resolve("KeyArray")
+    fields = vars(KeyArray(key_implementation(dtype), like))
+
+    def make(words: np.ndarray) -> Any:
+        keys = object.__new__(KeyArray)
+        vars(keys).update(fields, _base_array=put(aval, sharding, [words], devices, False))
+        return keys
+
+    return make
+
+
+def has_fired(error: Any) -> Any:
+    """Of a `checkify.Error`, as a traced boolean."""
+    return functools.reduce(operator.or_, (x.any() for x in error._pred.values()), np.False_)
 
 
 def is_tracing() -> bool:

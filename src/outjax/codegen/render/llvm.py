@@ -29,7 +29,7 @@ from outjax.codegen.loops.ir import (
 from outjax.ir.sizes import surely_le
 from outjax.ir.types import BOOL, F32, F64
 
-ENTRY = "kernel"
+ENTRY, DIRECT_ENTRY = "kernel", "direct"
 SLOT_BYTES = 8
 
 _SHARED = "ptr %table, ptr %scratch"
@@ -371,24 +371,22 @@ def render_llvm(program: Program, weights: Mapping[Buffer, str], *, is_x86: bool
     return "\n".join([*globals, *lines, *module.declarations, entry])
 
 
-def render_direct_entry(program: Program, used: Sequence[int], count: int) -> str:
+def render_direct_entry(sizes: Mapping[int, int], inputs: int, outputs: int) -> str:
     """`i32 direct(inputs..., outputs..., scratch)`, which calls the entry.
 
-    Of its `count` inputs, the program has those that are `used`.
+    `sizes` gives the bytes of each input that the entry takes.
     """
-    ports = [*zip(used, program.inputs), *enumerate(program.outputs, count)]
+    ports = [*sizes, *range(inputs, inputs + outputs)]
     lines = [f"%table = alloca [{len(ports) + 1} x i64]"]
-    for slot, (n, buffer) in enumerate(ports):
+    for slot, n in enumerate(ports):
         lines.append(f"%slot{n} = getelementptr i8, ptr %table, i64 {slot * SLOT_BYTES}")
-        if not is_by_value(buffer):
+        if n not in sizes or sizes[n] > SLOT_BYTES:
             lines.append(f"store ptr %p{n}, ptr %slot{n}")
-        elif buffer.nbytes:
-            type = f"i{8 * buffer.nbytes}"
-            lines += [
-                f"%v{n} = load {type}, ptr %p{n}, align 1",
-                f"store {type} %v{n}, ptr %slot{n}",
-            ]
-    parameters = "".join(f"ptr %p{n}, " for n in range(count + len(program.outputs)))
+        elif sizes[n]:
+            type = f"i{8 * sizes[n]}"
+            lines.append(f"%v{n} = load {type}, ptr %p{n}, align 1")
+            lines.append(f"store {type} %v{n}, ptr %slot{n}")
+    parameters = "".join(f"ptr %p{n}, " for n in range(inputs + outputs))
+    head = f"define i32 @{DIRECT_ENTRY}({parameters}ptr %scratch) {{"
     ending = [f"%code = call i32 @{ENTRY}({_SHARED})", "ret i32 %code }"]
-    head = [f"declare i32 @{ENTRY}(ptr, ptr)", f"define i32 @direct({parameters}ptr %scratch) {{"]
-    return "\n".join([*head, *lines, *ending])
+    return "\n".join([f"declare i32 @{ENTRY}(ptr, ptr)", head, *lines, *ending])

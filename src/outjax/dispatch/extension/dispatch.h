@@ -13,3 +13,4 @@
 #include <numpy/arrayscalars.h>
 
 extern PyTypeObject KernelType;
+extern PyObject *words_name; /* the attribute of an array of keys that holds their words */

@@ -15,9 +15,9 @@ enum { STATIC_VALUE = 1, CUSTOM_NODE, OTHER_LEAF };
 typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
-    PyObject *hooks; /* the constructor's arguments, which the next ten borrow from */
+    PyObject *hooks; /* the constructor's arguments, which the next eleven borrow from */
     PyObject *find_route, *call_jax, *describe, *flatten, *configuration, *jax_array, *static_names;
-    PyObject *static_positions, *current_trace, *no_trace;
+    PyObject *static_positions, *current_trace, *no_trace, *key_array;
     PyObject *entries; /* (words, objects) -> (words, objects, positions, callable) */
     PyObject *latest;
     PyObject *configurations, *last_configuration;
@@ -25,7 +25,8 @@ typedef struct {
     PyObject *dict, *weak_references;
 } Dispatcher;
 
-static PyObject *aval_name, *value_name;
+static PyObject *aval_name, *value_name, *implementation_name;
+PyObject *words_name;
 
 /* A growing array of words or of objects, which starts on the stack. */
 typedef struct {
@@ -155,11 +156,25 @@ static int add_unknown(Dispatcher *self, Call *call, PyObject *tree)
     return status;
 }
 
+static int add_keys(Call *call, PyObject *keys)
+{
+    PyObject *implementation = PyObject_GetAttr(keys, implementation_name);
+    PyObject *words = implementation ? PyObject_GetAttr(keys, words_name) : NULL;
+    int failed = !words || push_word(call, (uintptr_t)Py_TYPE(keys)) ||
+                 push_object(&call->objects, implementation) ||
+                 add_described(call, keys, PyObject_GetAttr(words, aval_name));
+    Py_XDECREF(implementation);
+    Py_XDECREF(words);
+    return failed ? FAILED : 0;
+}
+
 static int add_other(Dispatcher *self, Call *call, PyObject *tree)
 {
     PyTypeObject *type = Py_TYPE(tree);
     if ((PyObject *)type == self->jax_array)
         return add_described(call, tree, PyObject_GetAttr(tree, aval_name));
+    if ((PyObject *)type == self->key_array)
+        return add_keys(call, tree);
     if (tree == Py_None)
         return push_word(call, (uintptr_t)type);
     if (!PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) &&
@@ -204,9 +219,9 @@ static int add_configuration(Dispatcher *self, Call *call)
             return FAILED;
         }
         self->configuration_word = (uintptr_t)first;
-        Py_XSETREF(self->last_configuration, Py_NewRef(given));
     }
-    Py_DECREF(given);
+    /* With one such tuple always alive, Python's allocator need not set a pool up for the next. */
+    Py_XSETREF(self->last_configuration, given);
     return push_word(call, self->configuration_word);
 }
 
@@ -336,10 +351,10 @@ static PyObject *dispatcher_new(PyTypeObject *type, PyObject *args, PyObject *Py
         return NULL;
     self->vectorcall = dispatcher_call;
     self->hooks = Py_NewRef(args);
-    if (!PyArg_ParseTuple(args, "OOOOOOOOO!O!", &self->find_route, &self->call_jax, &self->describe,
+    if (!PyArg_ParseTuple(args, "OOOOOOOOOO!O!", &self->find_route, &self->call_jax, &self->describe,
                           &self->flatten, &self->configuration, &self->current_trace,
-                          &self->no_trace, &self->jax_array, &PyTuple_Type, &self->static_positions,
-                          &PyFrozenSet_Type, &self->static_names) ||
+                          &self->no_trace, &self->jax_array, &self->key_array, &PyTuple_Type,
+                          &self->static_positions, &PyFrozenSet_Type, &self->static_names) ||
         !(self->entries = PyDict_New()) || !(self->configurations = PyDict_New()))
         Py_CLEAR(self);
     return (PyObject *)self;
@@ -432,7 +447,14 @@ PyMODINIT_FUNC PyInit__dispatch(void)
     import_array();
     aval_name = PyUnicode_InternFromString("aval");
     value_name = PyUnicode_InternFromString("value");
-    PyObject *module = aval_name && value_name ? PyModule_Create(&definition) : NULL;
+    implementation_name = PyUnicode_InternFromString("_impl");
+    words_name = PyUnicode_InternFromString("_base_array");
+    PyObject *module = PyErr_Occurred() ? NULL : PyModule_Create(&definition);
+#ifdef Py_GIL_DISABLED
+    /* The latest entry and the spare workspace are guarded by the GIL alone. */
+    if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_USED) < 0)
+        Py_CLEAR(module);
+#endif
     if (module &&
         (PyModule_AddType(module, &DispatcherType) || PyModule_AddType(module, &KernelType)))
         Py_CLEAR(module);

@@ -29,13 +29,13 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
-    void (*code)(Slot *, char *);
+    int (*code)(Slot *, char *);
     int releases_gil;
     Py_ssize_t argument_count, result_count, scratch, workspace_bytes;
     Argument *arguments;
     Result *results;
     void *spare_workspace; /* taken and put back under the GIL */
-    PyObject *specification, *template, *convert, *jax_array;
+    PyObject *specification, *template, *fail, *convert, *jax_array, *key_array;
 } Kernel;
 
 static Py_ssize_t aligned(Py_ssize_t nbytes) { return (nbytes + ALIGNMENT - 1) & -ALIGNMENT; }
@@ -119,6 +119,12 @@ static int pass_directly(const Argument *argument, PyObject *leaf, Slot *slot, c
 /* Fills `held` with the leaf's elements in the wanted type, however much work that takes. */
 static int hold_elements(Kernel *self, const Argument *argument, PyObject *leaf, Py_buffer *held)
 {
+    if ((PyObject *)Py_TYPE(leaf) == self->key_array) {
+        PyObject *words = PyObject_GetAttr(leaf, words_name);
+        int status = words ? hold_elements(self, argument, words, held) : -1;
+        Py_XDECREF(words);
+        return status;
+    }
     if ((PyObject *)Py_TYPE(leaf) == self->jax_array) {
         if (PyObject_GetBuffer(leaf, held, PyBUF_C_CONTIGUOUS) < 0)
             PyErr_Clear();
@@ -181,11 +187,39 @@ static PyObject *build(PyObject *template, PyObject **results, Py_ssize_t count)
     return items;
 }
 
+/* Whether the code can write straight into the caller's array, and spoil no argument. */
+static int is_direct(Kernel *self, const Result *result, PyObject *given, const Slot *table)
+{
+    PyArrayObject *array = (PyArrayObject *)given;
+    if (!PyArray_ISCARRAY(array) || PyArray_TYPE(array) != result->dtype->type_num ||
+        PyArray_NDIM(array) != result->rank ||
+        !PyArray_CompareLists(PyArray_DIMS(array), result->shape, result->rank))
+        return 0;
+    uintptr_t start = (uintptr_t)PyArray_DATA(array), end = start + PyArray_NBYTES(array);
+    for (Py_ssize_t i = 0; i < self->argument_count; i++) {
+        uintptr_t other = (uintptr_t)table[i].address, nbytes = self->arguments[i].nbytes;
+        if (nbytes > sizeof(Slot) && other < end && start < other + nbytes)
+            return 0;
+    }
+    return 1;
+}
+
+static PyObject *deliver(PyObject *const *given, PyObject **results, Py_ssize_t count)
+{
+    for (Py_ssize_t i = 0; i < count; i++)
+        if (given[i] != results[i] &&
+            PyArray_CopyInto((PyArrayObject *)given[i], (PyArrayObject *)results[i]) < 0)
+            return NULL;
+    Py_RETURN_NONE;
+}
+
 static PyObject *kernel_call(PyObject *object, PyObject *const *leaves, size_t nargsf,
                              PyObject *keywords)
 {
     Kernel *self = (Kernel *)object;
-    if (keywords || PyVectorcall_NARGS(nargsf) != self->argument_count)
+    Py_ssize_t extra = PyVectorcall_NARGS(nargsf) - self->argument_count;
+    PyObject *const *given = extra ? leaves + self->argument_count : NULL;
+    if (keywords || (extra && extra != self->result_count))
         return PyErr_Format(PyExc_TypeError, "the kernel takes %zd leaves", self->argument_count);
     void *block = self->spare_workspace;
     self->spare_workspace = NULL;
@@ -208,17 +242,26 @@ static PyObject *kernel_call(PyObject *object, PyObject *const *leaves, size_t n
     }
     for (; made < self->result_count; made++) {
         Result *result = &self->results[made];
-        results[made] = PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(result->dtype),
-                                             result->rank, result->shape, NULL, NULL, 0, NULL);
+        if (given && !PyArray_Check(given[made])) {
+            PyErr_SetString(PyExc_TypeError, "results go into NumPy arrays");
+            goto done;
+        }
+        results[made] = given && is_direct(self, result, given[made], table)
+            ? Py_NewRef(given[made])
+            : PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(result->dtype),
+                                   result->rank, result->shape, NULL, NULL, 0, NULL);
         if (!results[made])
             goto done;
         table[self->argument_count + made].address = PyArray_DATA((PyArrayObject *)results[made]);
     }
     PyThreadState *thread = self->releases_gil ? PyEval_SaveThread() : NULL;
-    self->code(table, workspace + self->scratch);
+    int code = self->code(table, workspace + self->scratch);
     if (thread)
         PyEval_RestoreThread(thread);
-    answer = build(self->template, results, made);
+    if (code)
+        answer = PyObject_CallFunction(self->fail, "i", code);
+    else
+        answer = given ? deliver(given, results, made) : build(self->template, results, made);
 
 done:
     while (made--)
@@ -269,20 +312,22 @@ static PyObject *kernel_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
     unsigned long long address;
     Py_ssize_t scratch_bytes;
     int releases_gil;
-    PyObject *arguments, *results, *template, *owner, *convert, *jax_array;
-    if (!PyArg_ParseTuple(args, "KnpO!O!OOOO", &address, &scratch_bytes, &releases_gil,
-                          &PyTuple_Type, &arguments, &PyTuple_Type, &results, &template, &owner,
-                          &convert, &jax_array))
+    PyObject *arguments, *results, *template, *fail, *owner, *convert, *jax_array, *key_array;
+    if (!PyArg_ParseTuple(args, "KnpO!O!OOOOOO", &address, &scratch_bytes, &releases_gil,
+                          &PyTuple_Type, &arguments, &PyTuple_Type, &results, &template, &fail,
+                          &owner, &convert, &jax_array, &key_array))
         return NULL;
     Kernel *self = (Kernel *)type->tp_alloc(type, 0);
     if (!self)
         return NULL;
     self->vectorcall = kernel_call;
-    self->code = (void (*)(Slot *, char *))(uintptr_t)address;
+    self->code = (int (*)(Slot *, char *))(uintptr_t)address;
     self->releases_gil = releases_gil;
     self->specification = Py_NewRef(args); /* keeps all the rest alive */
     self->template = template;
+    self->fail = fail;
     self->convert = convert;
+    self->key_array = key_array;
     self->jax_array = jax_array;
     if (describe_slots(self, arguments, results) < 0) {
         Py_DECREF(self);
@@ -311,7 +356,7 @@ static void kernel_dealloc(Kernel *self)
 PyTypeObject KernelType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "outjax.dispatch._dispatch.Kernel",
-    .tp_doc = "Kernel(*specification, convert, jax_array); see outjax.dispatch.calling.",
+    .tp_doc = "Kernel(*specification, convert, jax_array, key_array); see outjax.dispatch.calling.",
     .tp_basicsize = sizeof(Kernel),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
     .tp_vectorcall_offset = offsetof(Kernel, vectorcall),
