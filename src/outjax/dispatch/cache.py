@@ -14,7 +14,7 @@ import numpy as np
 
 from outjax.codegen import native
 from outjax.dispatch.compiler import Compiled, compile_kernel
-from outjax.dispatch.costs import Estimate
+from outjax.dispatch.costs import cores
 from outjax.errors import Problem, Source
 from outjax.frontend.fingerprint import fingerprint
 
@@ -57,15 +57,15 @@ def _load(path: Path) -> Compiled:
     return Compiled(code, used, scratch_bytes, releases_gil, problems)
 
 
-def cached_kernel(jaxpr: Any, rival: Estimate | None) -> Compiled:
+def cached_kernel(jaxpr: Any, at_any_cost: bool) -> Compiled:
     if (folder := _folder()) is None:
-        return compile_kernel(jaxpr, rival)
-    key = [fingerprint(jaxpr), _own_digest(), native.host().description, rival and rival[0]]
+        return compile_kernel(jaxpr, at_any_cost)
+    key = [fingerprint(jaxpr), _own_digest(), native.host().description, at_any_cost or cores()]
     path = folder / f"{hashlib.blake2b(str(key).encode(), digest_size=20).hexdigest()}.npz"
     try:
         return _load(path)
     except Exception:  # missing, or damaged in any way
-        kernel = compile_kernel(jaxpr, rival)
+        kernel = compile_kernel(jaxpr, at_any_cost)
     try:
         _store(path, kernel)
     except OSError as error:

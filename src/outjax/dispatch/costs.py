@@ -78,7 +78,7 @@ def _multiplications(eqn: Any) -> int:
     return 0
 
 
-def _nanoseconds(eqn: Any, cores: float) -> float:
+def _nanoseconds(eqn: Any, threads: float) -> float:
     name = eqn.primitive.name
     read = () if name in _READS_A_PART else eqn.invars
     elements = max(map(_size, [*read, *eqn.outvars]), default=0)
@@ -92,14 +92,17 @@ def _nanoseconds(eqn: Any, cores: float) -> float:
         return elements * math.log2(length + 1) * (8 if name == "sort" else 0.4)
     weight = 20 if name.startswith("scatter") else _HEAVY.get(name, 1)
     alone = elements * weight * _ELEMENT + _multiplications(eqn) * _MULTIPLICATION
-    return _OP + (alone / cores if alone > _LEAST_THREADED else alone)
+    return _OP + (alone / threads if alone > _LEAST_THREADED else alone)
+
+
+def cores() -> int:
+    return getattr(os, "process_cpu_count", os.cpu_count)() or 1
 
 
 def xla_estimate(program: Sequence[Equation]) -> Estimate:
-    count = getattr(os, "process_cpu_count", os.cpu_count)() or 1
-    cores = 1 + (count - 1) * _THREAD_EFFICIENCY
+    threads = 1 + (cores() - 1) * _THREAD_EFFICIENCY
     parts = [
-        Estimate(repeats * _nanoseconds(eqn, cores), eqn.primitive.name, source)
+        Estimate(repeats * _nanoseconds(eqn, threads), eqn.primitive.name, source)
         for eqn, repeats, source in program
     ]
     heaviest = max(parts, key=lambda x: x.nanoseconds, default=Estimate(0, "the call", None))

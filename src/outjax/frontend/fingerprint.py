@@ -8,10 +8,12 @@ import numpy as np
 
 from outjax.frontend import compat, private
 from outjax.frontend.importer import Importer, has_rule, is_key, threefry_settings, type_of
+from outjax.frontend.sources import source_of
 from outjax.ir import CONSTANT, Graph, Op
 
 # What these stand for lies in Python objects, and so they are imported to find out.
 _OPAQUE = ("call_hi_primitive", "outjax_op", "pure_callback", "io_callback")
+_PLAIN = (int, bool, str, float, type(None))
 
 
 def _digest(*parts: Any) -> str:
@@ -24,17 +26,18 @@ def _digest(*parts: Any) -> str:
 class _Fingerprints:
     def __init__(self) -> None:
         self._known: dict[int, tuple[str, Any]] = {}  # each with its object, to keep the id
+        self._imported: dict[tuple, str] = {}
 
     def of(self, value: Any) -> str:
-        if type(value) in (int, bool, str, float, type(None)):
+        if type(value) in _PLAIN:
             return repr(value)
-        if isinstance(value, tuple | list):
-            return f"({','.join(map(self.of, value))})"
-        if id(value) not in self._known:
-            self._known[id(value)] = self._new(value), value
-        return self._known[id(value)][0]
+        if (known := self._known.get(id(value))) is None:
+            known = self._known[id(value)] = self._new(value), value
+        return known[0]
 
     def _new(self, value: Any) -> str:
+        if isinstance(value, tuple | list):
+            return f"({','.join(map(self.of, value))})"
         if compat.is_jaxpr(value):
             return self._jaxpr(value)
         if isinstance(value, Graph):
@@ -58,7 +61,7 @@ class _Fingerprints:
         def defined(variables: Any) -> str:
             for var in variables:
                 numbers[id(var)] = f"%{len(numbers)}"
-            return self.of([var.aval for var in variables])
+            return ",".join([self.of(var.aval) for var in variables])
 
         def read(atoms: Any) -> str:
             return ",".join([numbers.get(id(atom)) or self.of(atom) for atom in atoms])
@@ -68,13 +71,19 @@ class _Fingerprints:
         return _digest("\n".join([*lines, read(jaxpr.outvars)]))
 
     def _equation(self, eqn: Any) -> str:
-        name = eqn.primitive.name
-        if name in _OPAQUE or not has_rule(name):
-            b = Importer()
-            variables = dict.fromkeys(x for x in eqn.invars if not compat.is_literal(x))
-            inputs = {x: b.input(type_of(x.aval)) for x in variables}
-            return self._graph(b.finish(b.run([eqn], inputs, eqn.outvars)))
-        return f"{name}{self.of([*eqn.params.items(), *threefry_settings(eqn).items()])}"
+        name, params = eqn.primitive.name, {**eqn.params, **threefry_settings(eqn)}
+        text = name + "".join([f" {key}={self.of(value)}" for key, value in params.items()])
+        if name not in _OPAQUE and has_rule(name):
+            return text
+        # Libraries use their primitives many times over, with the same functions as parameters.
+        parts = jax.tree.leaves([*params.values()], lambda x: type(x) not in (tuple, list))
+        functions = [id(x) for x in parts if type(x) not in _PLAIN]
+        key = (eqn.primitive, text, self.of([x.aval for x in eqn.invars]), *functions)
+        if key not in self._imported:
+            b = Importer(source_of(eqn))
+            inputs = [b.input(type_of(x.aval)) for x in eqn.invars]
+            self._imported[key] = self._graph(b.finish(b.apply(eqn, inputs)))
+        return self._imported[key]
 
     def _graph(self, graph: Graph) -> str:
         numbers = {x: n for n, x in enumerate((*graph.inputs, *graph.nodes))}

@@ -151,19 +151,16 @@ class Importer(Builder):
         jaxpr, consts = compat.open_jaxpr(compat.without_refs(jaxpr))
         weights = lifted or [self._embed(c, var.aval) for c, var in zip(consts, jaxpr.constvars)]
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*weights, *arguments], strict=True))
-        return self.run(jaxpr.eqns, values, jaxpr.outvars)
 
-    def run(self, eqns: Sequence[Any], values: dict[Any, Node], wanted: Sequence) -> list[Node]:
         def read(atom: Any) -> Node:
             return self._embed(atom.val, atom.aval) if compat.is_literal(atom) else values[atom]
 
         outer = self.source, self.eqn, self.results
-        for eqn in eqns:
-            self.source, self.eqn = source_of(eqn) or outer[0], eqn
-            self.results = [type_of(var.aval) for var in eqn.outvars]
-            values.update(zip(eqn.outvars, self._equation([read(atom) for atom in eqn.invars])))
+        for eqn in jaxpr.eqns:
+            self.source = source_of(eqn) or outer[0]
+            values.update(zip(eqn.outvars, self.apply(eqn, [read(atom) for atom in eqn.invars])))
         self.source, self.eqn, self.results = outer
-        return [read(atom) for atom in wanted]
+        return [read(atom) for atom in jaxpr.outvars]
 
     def _embed(self, value: Any, aval: Any) -> Node:
         if isinstance(value, jax.core.Tracer):
@@ -178,9 +175,9 @@ class Importer(Builder):
             return self.filled(False, type)
         return self.constant(jax.random.key_data(value) if is_key(aval) else value, type.dtype)
 
-    def _equation(self, inputs: list[Node]) -> list[Node]:
-        eqn, expected = self.eqn, self.results
-        name = eqn.primitive.name
+    def apply(self, eqn: Any, inputs: list[Node]) -> list[Node]:
+        name, expected = eqn.primitive.name, [type_of(var.aval) for var in eqn.outvars]
+        self.eqn, self.results = eqn, expected
         try:
             keys = [var.aval for var in (*eqn.invars, *eqn.outvars) if is_key(var.aval)]
             for key in keys:
