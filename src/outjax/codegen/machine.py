@@ -35,4 +35,5 @@ SSE2 = Machine("sse2", 16, 16, has_fma=False)
 NEON = Machine("neon", 16, 32)
 SCALAR = Machine("scalar", 0, 16)
 CORTEX_M = Machine("cortex-m", 0, 16, index=I32, workers=1, for_size=True)
-WASM = Machine("wasm", 16, 16, has_fma=False, index=I32, workers=1, has_libm=False)
+# Tiles that fill all sixteen of x86's vector registers spill in V8.
+WASM = Machine("wasm", 16, 14, has_fma=False, index=I32, workers=1, has_libm=False)

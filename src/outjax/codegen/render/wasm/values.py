@@ -10,6 +10,7 @@ from typing import Protocol
 
 import numpy as np
 
+from outjax.codegen.loops.folding import uniform
 from outjax.codegen.loops.ir import Value
 from outjax.codegen.render.wasm.encoding import OPCODES, VECTOR_BYTES, i32, literal, op
 from outjax.ir.types import BOOL, F32
@@ -209,6 +210,12 @@ def _simd(out: Operands, x: Value) -> Callable[..., bytes] | None:
             amount = _lane(out, x.args[1], 0) + op("i32.wrap_i64") * (x.width == 8)
             shift = amount + op(f"{shape}.shl" if name == "shl" else f"{shape}.shr_{_sign(x)}")
             return lambda a, _: a + shift
+        case "mul" if (
+            not x.is_float
+            and (factor := int(uniform(x.args[1]) or 0)).bit_count() == 1
+            and factor > 0
+        ):
+            return lambda a, _: a + i32(factor.bit_length() - 1) + op(f"{shape}.shl")
         case "convert":
             if len(part_types(x)) != len(part_types(first)):
                 return None
