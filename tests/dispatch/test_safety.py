@@ -143,3 +143,12 @@ def test_closed_over_arrays_are_read_when_traced():
     fast(1.0)
     weights[:] = 0
     assert fast(1.0).sum() == 40
+
+
+def test_a_scalar_result_is_never_overwritten_while_it_can_be_reached():
+    fast = outjax.jit(lambda x: x * 2)
+    kept = [fast(1.0), fast(2.0)[None], memoryview(fast(3.0)), jnp.asarray(fast(4.0))]
+    fast(5.0).flags.writeable = False
+    later = [fast(float(n)) for n in range(7, 10)]
+    assert [np.asarray(x).item() for x in (*kept, *later)] == [2, 4, 6, 8, 14, 16, 18]
+    assert all(x.flags.writeable for x in later)

@@ -41,7 +41,7 @@ def dispatcher(
         arguments.describe,
         jax.tree_util.default_registry.flatten,
         private.configuration,
-        private.current_trace,
+        private.getter(private.current_trace),
         private.no_trace,
         private.Array,
         private.KeyArray,

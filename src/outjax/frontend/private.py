@@ -87,5 +87,10 @@ def has_fired(error: Any) -> Any:
     return functools.reduce(operator.or_, (x.any() for x in error._pred.values()), np.False_)
 
 
+def getter(setting: Any) -> Callable[[], Any]:
+    """The quickest way to a setting's value."""
+    return type(setting).value.fget.__get__(setting)
+
+
 def is_tracing() -> bool:
     return _resolve("current_trace").value is not _resolve("no_trace")

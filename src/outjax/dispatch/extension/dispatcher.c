@@ -25,7 +25,7 @@ typedef struct {
     PyObject *dict, *weak_references;
 } Dispatcher;
 
-static PyObject *aval_name, *value_name, *implementation_name;
+static PyObject *aval_name, *implementation_name;
 PyObject *words_name;
 
 /* A growing array of words or of objects, which starts on the stack. */
@@ -86,6 +86,15 @@ static inline int push_object(Stack *stack, void *object)
         return FAILED;
     stack->items[stack->length++] = Py_NewRef((PyObject *)object);
     return 0;
+}
+
+/* Word by word: memcmp's wide loads would stall on words that have only just been stored. */
+static inline int same_words(const void *first, const void *second, Py_ssize_t count)
+{
+    void *const *x = first, *const *y = second;
+    while (count && x[count - 1] == y[count - 1])
+        count--;
+    return !count;
 }
 
 static int add_other(Dispatcher *self, Call *call, PyObject *tree);
@@ -212,7 +221,7 @@ static int add_configuration(Dispatcher *self, Call *call)
         return FAILED;
     Py_ssize_t length = PyTuple_Size(given);
     if (!last || Py_SIZE(last) != length ||
-        memcmp(&PyTuple_GET_ITEM(last, 0), &PyTuple_GET_ITEM(given, 0), length * sizeof given)) {
+        !same_words(&PyTuple_GET_ITEM(last, 0), &PyTuple_GET_ITEM(given, 0), length)) {
         PyObject *first = length < 0 ? NULL : PyDict_SetDefault(self->configurations, given, given);
         if (!first) {
             Py_DECREF(given);
@@ -260,7 +269,7 @@ static int matches(PyObject *entry, Call *call)
     Py_ssize_t nbytes = call->words.length * sizeof(void *);
     int same = PyBytes_GET_SIZE(words) == nbytes &&
                PyTuple_GET_SIZE(objects) == call->objects.length &&
-               !memcmp(PyBytes_AS_STRING(words), call->words.items, nbytes);
+               same_words(PyBytes_AS_STRING(words), call->words.items, call->words.length);
     for (Py_ssize_t i = 0; same > 0 && i < call->objects.length; i++)
         same = PyObject_RichCompareBool(PyTuple_GET_ITEM(objects, i), call->objects.items[i], Py_EQ);
     if (same < 0)
@@ -318,7 +327,7 @@ static PyObject *dispatcher_call(PyObject *object, PyObject *const *args, size_t
                                  PyObject *names)
 {
     Dispatcher *self = (Dispatcher *)object;
-    PyObject *trace = PyObject_GetAttr(self->current_trace, value_name);
+    PyObject *trace = PyObject_CallNoArgs(self->current_trace);
     if (!trace)
         return NULL;
     int is_traced = trace != self->no_trace;
@@ -446,7 +455,6 @@ PyMODINIT_FUNC PyInit__dispatch(void)
 {
     import_array();
     aval_name = PyUnicode_InternFromString("aval");
-    value_name = PyUnicode_InternFromString("value");
     implementation_name = PyUnicode_InternFromString("_impl");
     words_name = PyUnicode_InternFromString("_base_array");
     PyObject *module = PyErr_Occurred() ? NULL : PyModule_Create(&definition);

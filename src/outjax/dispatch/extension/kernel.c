@@ -23,6 +23,7 @@ typedef struct {
     PyArray_Descr *dtype;
     int rank;
     npy_intp shape[NPY_MAXDIMS];
+    PyObject *recent[2]; /* of a scalar; a loop often holds one while it asks for the next */
 } Result;
 
 /* A workspace holds the table, the results, the buffers held, staged copies, and scratch memory. */
@@ -187,6 +188,30 @@ static PyObject *build(PyObject *template, PyObject **results, Py_ssize_t count)
     return items;
 }
 
+static int is_dropped(PyObject *scalar, const Result *result)
+{
+    PyArrayObject *array = (PyArrayObject *)scalar;
+    return scalar && Py_REFCNT(scalar) == 1 && !((PyArrayObject_fields *)array)->weakreflist &&
+           PyArray_DESCR(array) == result->dtype && !PyArray_NDIM(array) && PyArray_ISCARRAY(array);
+}
+
+/* Making a scalar's array takes longer than a small kernel, so one that was dropped serves again. */
+static PyObject *new_result(Result *result)
+{
+    for (int i = 0; i < 2; i++)
+        if (is_dropped(result->recent[i], result))
+            return Py_NewRef(result->recent[i]);
+    PyObject *array = PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(result->dtype),
+                                           result->rank, result->shape, NULL, NULL, 0, NULL);
+    if (array && !result->rank) {
+        PyObject *oldest = result->recent[1];
+        result->recent[1] = result->recent[0];
+        result->recent[0] = Py_NewRef(array);
+        Py_XDECREF(oldest);
+    }
+    return array;
+}
+
 /* Whether the code can write straight into the caller's array, and spoil no argument. */
 static int is_direct(Kernel *self, const Result *result, PyObject *given, const Slot *table)
 {
@@ -248,8 +273,7 @@ static PyObject *kernel_call(PyObject *object, PyObject *const *leaves, size_t n
         }
         results[made] = given && is_direct(self, result, given[made], table)
             ? Py_NewRef(given[made])
-            : PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(result->dtype),
-                                   result->rank, result->shape, NULL, NULL, 0, NULL);
+            : new_result(result);
         if (!results[made])
             goto done;
         table[self->argument_count + made].address = PyArray_DATA((PyArrayObject *)results[made]);
@@ -347,6 +371,10 @@ static void kernel_dealloc(Kernel *self)
 {
     PyObject_GC_UnTrack(self);
     Py_XDECREF(self->specification);
+    for (Py_ssize_t i = 0; self->results && i < self->result_count; i++) {
+        Py_XDECREF(self->results[i].recent[0]);
+        Py_XDECREF(self->results[i].recent[1]);
+    }
     PyMem_Free(self->arguments);
     PyMem_Free(self->results);
     PyMem_RawFree(self->spare_workspace);
