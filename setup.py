@@ -9,7 +9,7 @@ setup(
     ext_modules=[
         Extension(
             "outjax.dispatch._dispatch",
-            sources=[f"{FOLDER}/dispatcher.c", f"{FOLDER}/kernel.c"],
+            sources=[f"{FOLDER}/{name}.c" for name in ("dispatcher", "kernel", "fallback")],
             depends=[f"{FOLDER}/dispatch.h"],
             include_dirs=[numpy.get_include()],
             optional=True,  # without a C compiler, calls are dispatched in Python

@@ -1,8 +1,8 @@
 """Callables that take the leaves a program uses and give its results as NumPy arrays."""
 
+import collections
 import ctypes
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -53,6 +53,11 @@ def _is_builtin(tree: Any) -> bool:
     return builtin and all(map(_is_builtin, tree.children()))
 
 
+def _template(tree: Any) -> Any:
+    is_plain = extension and _is_builtin(tree)
+    return tree.unflatten(range(tree.num_leaves)) if is_plain else tree.unflatten
+
+
 def result_template(tree: Any, avals: Sequence[Any]) -> Any:
     """From a kernel's arrays to the function's result. Keys, which NumPy lacks, stay JAX's."""
 
@@ -66,8 +71,7 @@ def result_template(tree: Any, avals: Sequence[Any]) -> Any:
     restorers = [*map(restorer, avals)]
     if any(restorers):
         return lambda xs: tree.unflatten([f(x) if f else x for f, x in zip(restorers, xs)])
-    is_plain = extension and _is_builtin(tree)
-    return tree.unflatten(range(tree.num_leaves)) if is_plain else tree.unflatten
+    return _template(tree)
 
 
 def kernel_caller(specification: Specification) -> Callable[..., Any]:
@@ -103,10 +107,6 @@ def writable(result: Any) -> Any:
     return result if private.key_words(result) is not None else np.array(result)
 
 
-def _taken_over(result: Any) -> np.ndarray:
-    return extension.unlock(np.asarray(result))
-
-
 def xla_caller(jaxpr: Any, used: Sequence[int], tree: Any) -> Callable[..., Any]:
     inner = compat.open_jaxpr(jaxpr)[0]
     avals = [var.aval for var in inner.invars]
@@ -114,23 +114,20 @@ def xla_caller(jaxpr: Any, used: Sequence[int], tree: Any) -> Callable[..., Any]
     @jax.jit
     def pruned(*leaves: Any) -> list[Any]:
         given = dict(zip(used, leaves))
-        return jaxpr_as_fun(jaxpr)(
-            *(given[i] if i in given else jnp.zeros(x.shape, x.dtype) for i, x in enumerate(avals))
+        filled = (
+            given[i] if i in given else jnp.zeros(x.shape, x.dtype) for i, x in enumerate(avals)
         )
+        return [*jaxpr_as_fun(jaxpr)(*filled)]
 
+    if extension is None:
+        return lambda *xs: tree.unflatten(map(writable, pruned(*map(_in_native_order, xs))))
     # JAX may hand back an argument, a constant or one array twice. The others need no copy.
     computed = {id(var) for eqn in inner.eqns for var in eqn.outvars if not is_key(var.aval)}
-    outputs = [*map(id, inner.outvars)]
-    converters = [
-        _taken_over if extension and var in computed and outputs.count(var) == 1 else writable
-        for var in outputs
+    uses = collections.Counter(map(id, inner.outvars))
+    dtypes = [
+        x.aval.dtype if id(x) in computed and uses[id(x)] == 1 else None for x in inner.outvars
     ]
-
-    def call(*leaves: Any) -> Any:
-        results = pruned(*map(_in_native_order, leaves))
-        return tree.unflatten(map(operator.call, converters, results))
-
-    return call
+    return extension.fallback(pruned, tuple(dtypes), _template(tree), writable)
 
 
 def _in_native_order(x: Any) -> Any:

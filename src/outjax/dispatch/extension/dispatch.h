@@ -14,3 +14,7 @@
 
 extern PyTypeObject KernelType;
 extern PyObject *words_name; /* the attribute of an array of keys that holds their words */
+
+/* A template is the result's pytree with numbers for leaves, or a function of all the leaves. */
+PyObject *build_result(PyObject *template, PyObject **results, Py_ssize_t count);
+PyObject *make_fallback(PyObject *module, PyObject *parts);

@@ -437,16 +437,8 @@ static PyTypeObject DispatcherType = {
     .tp_getset = dispatcher_attributes,
 };
 
-/* NumPy refuses this for memory that JAX lends, even when nobody else can reach it. */
-static PyObject *unlock(PyObject *Py_UNUSED(module), PyObject *array)
-{
-    if (!PyArray_Check(array))
-        return PyErr_Format(PyExc_TypeError, "unlock takes a NumPy array");
-    PyArray_ENABLEFLAGS((PyArrayObject *)array, NPY_ARRAY_WRITEABLE);
-    return Py_NewRef(array);
-}
-
-static PyMethodDef functions[] = {{"unlock", unlock, METH_O, "Make an array writable."}, {NULL}};
+static PyMethodDef functions[] = {
+    {"fallback", make_fallback, METH_VARARGS, "fallback(jitted, dtypes, template, copy)"}, {NULL}};
 
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, .m_name = "_dispatch", .m_size = -1, .m_methods = functions};

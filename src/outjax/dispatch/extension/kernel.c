@@ -155,8 +155,7 @@ static int hold_elements(Kernel *self, const Argument *argument, PyObject *leaf,
     return status;
 }
 
-/* A template is the result's pytree with numbers for leaves, or a function of all the leaves. */
-static PyObject *build(PyObject *template, PyObject **results, Py_ssize_t count)
+PyObject *build_result(PyObject *template, PyObject **results, Py_ssize_t count)
 {
     if (PyLong_CheckExact(template))
         return Py_NewRef(results[PyLong_AsSsize_t(template)]);
@@ -165,7 +164,7 @@ static PyObject *build(PyObject *template, PyObject **results, Py_ssize_t count)
     if (PyDict_CheckExact(template)) {
         PyObject *dict = PyDict_Copy(template), *key, *part;
         for (Py_ssize_t at = 0; dict && PyDict_Next(template, &at, &key, &part);) {
-            PyObject *value = build(part, results, count);
+            PyObject *value = build_result(part, results, count);
             if (!value || PyDict_SetItem(dict, key, value) < 0)
                 Py_CLEAR(dict);
             Py_XDECREF(value);
@@ -176,8 +175,9 @@ static PyObject *build(PyObject *template, PyObject **results, Py_ssize_t count)
     Py_ssize_t length = is_function ? count : Py_SIZE(template);
     PyObject *items = PyList_CheckExact(template) ? PyList_New(length) : PyTuple_New(length);
     for (Py_ssize_t i = 0; items && i < length; i++) {
-        PyObject *item = is_function ? Py_NewRef(results[i])
-                                     : build(PySequence_Fast_GET_ITEM(template, i), results, count);
+        PyObject *item = is_function
+            ? Py_NewRef(results[i])
+            : build_result(PySequence_Fast_GET_ITEM(template, i), results, count);
         if (item)
             PySequence_Fast_ITEMS(items)[i] = item;
         else
@@ -195,7 +195,7 @@ static int is_dropped(PyObject *scalar, const Result *result)
            PyArray_DESCR(array) == result->dtype && !PyArray_NDIM(array) && PyArray_ISCARRAY(array);
 }
 
-/* Making a scalar's array takes longer than a small kernel, so one that was dropped serves again. */
+/* Making a scalar's array takes longer than a small kernel, so a dropped one serves again. */
 static PyObject *new_result(Result *result)
 {
     for (int i = 0; i < 2; i++)
@@ -284,8 +284,10 @@ static PyObject *kernel_call(PyObject *object, PyObject *const *leaves, size_t n
         PyEval_RestoreThread(thread);
     if (code)
         answer = PyObject_CallFunction(self->fail, "i", code);
+    else if (given)
+        answer = deliver(given, results, made);
     else
-        answer = given ? deliver(given, results, made) : build(self->template, results, made);
+        answer = build_result(self->template, results, made);
 
 done:
     while (made--)
