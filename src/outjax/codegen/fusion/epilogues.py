@@ -1,6 +1,7 @@
 """Joining a sum to the elementwise work that follows it, so that the sum is never stored."""
 
 import collections
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -65,7 +66,7 @@ def _fused(steps: Sequence[Step], uses: collections.Counter) -> list[Step]:
                 continue
             producer = done[at]
             assert isinstance(producer, Reduce | Transform) and isinstance(step, Map)
-            is_whole = estimated_size(view.shape) == estimated_size(producer.target.shape)
+            is_whole = math.prod(view.shape) == math.prod(producer.target.shape)
             if not is_whole or any(x and _disturbs(x, producer) for x in done[at + 1 :]):
                 continue
             if joined := _joined(producer, step):

@@ -9,6 +9,8 @@ from typing import Any
 import ml_dtypes  # noqa: F401 - NumPy must know bfloat16
 import numpy as np
 
+from outjax.errors import RunError
+
 _ALIGNMENT = 64
 _PAGE_BYTES = 1 << 16
 # Not `np.power`, which takes a square root for the exponent 0.5.
@@ -43,15 +45,17 @@ def run(
     """The function's code, and its outputs, of which `results` gives the shapes and dtypes."""
     status = path.stat()
     store, exports = _instance(path.resolve(), (status.st_ino, status.st_mtime_ns, status.st_size))
-    memory, end, spans = (
-        exports["memory"],
-        int(exports[f"{name}.end"](store, *map(float, sizes))),
-        [],
-    )
+    memory, end = exports["memory"], int(exports[f"{name}.end"](store, *map(float, sizes)))
+
+    def take(nbytes: int) -> slice:
+        nonlocal end
+        start, end = end, end + nbytes
+        return slice(start, end)
+
+    spans, gaps = [], [take(_ALIGNMENT + -end % _ALIGNMENT)]
     for shape, dtype in (*((x.shape, x.dtype) for x in inputs), *results):
-        start = end + -end % _ALIGNMENT
-        end = start + math.prod(shape) * dtype.itemsize
-        spans.append(slice(start, end))
+        spans.append(take(math.prod(shape) * dtype.itemsize))
+        gaps.append(take(_ALIGNMENT + -end % _ALIGNMENT))
     memory.grow(store, max(0, -(-(end - memory.data_len(store)) // _PAGE_BYTES)))
     content = np.frombuffer(memory.get_buffer_ptr(store), np.uint8)
     # Not zeros, since an earlier call leaves anything there.
@@ -60,6 +64,8 @@ def run(
     for span, array in zip([slice(table.nbytes), *spans], [table, *inputs]):
         content[span] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     code = exports[f"{name}.run"](store)
+    if any((content[gap] != 0xFF).any() for gap in gaps):
+        raise RunError("it writes outside its arrays. Please report it.")
     return code, [
         content[span].view(dtype).reshape(shape).copy()
         for span, (shape, dtype) in zip(spans[len(inputs) :], results)
