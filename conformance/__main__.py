@@ -8,6 +8,7 @@ from typing import Any
 
 from conformance import harnesses, support_table
 from conformance.verdicts import (
+    BUILDS,
     TARGETS,
     Judge,
     Verdict,
@@ -25,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Compare targets with JAX. The status is 1 if any case is wrong or fails.",
     )
     add = parser.add_argument
-    add("targets", nargs="+", choices=TARGETS)
+    add("targets", nargs="+", choices=(*TARGETS, *BUILDS))
     add(
         "--dtypes",
         choices=harnesses.DTYPE_CLASSES,

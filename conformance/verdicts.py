@@ -19,12 +19,14 @@ from conformance import hostile
 from conformance.cases import Arrays, Case, difference, leaves
 from conformance.harnesses import harness_case
 from conformance.programs import random_case
+from conformance.toolchains import TOOLCHAINS, run_with
 from outjax.errors import Refusal, RunError, UnsupportedOpError
 from outjax.system.isolation import isolated
 from outjax.targets.registry import FORMATS
 from outjax.targets.web.compiled import ModuleTarget
 
 TARGETS = ("onnx", "tflite", "savedmodel", "c", "web", "jit")
+BUILDS = tuple(f"c:{name}" for name in TOOLCHAINS)  # the C target, built in other ways
 _GRACE_SECONDS = 10
 
 
@@ -59,6 +61,8 @@ def exported(target: str, case: Case, shapes: Any = None) -> Iterator[Callable[.
         return
     program = outjax.trace(case.function, case.arguments, shapes=shapes)
     [function] = program._functions
+    target, _, toolchain = target.partition(":")
+    options = {"machine": TOOLCHAINS[toolchain].machine} if toolchain else {}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"case.{target}")
         # A page's module alone, which also takes the dtypes that JavaScript has no array for.
@@ -66,11 +70,15 @@ def exported(target: str, case: Case, shapes: Any = None) -> Iterator[Callable[.
         if target == "web":
             runner.write([function], path)
         else:
-            program.save(path, format=target, check=False)
+            program.save(path, format=target, check=False, **options)
 
         def run(*arguments: Any) -> Arrays:
             inputs = [_as_port(x) for x in leaves(arguments)]
-            results = runner.run(path, function, inputs)
+            results = (
+                run_with(toolchain, path, inputs)
+                if toolchain
+                else runner.run(path, function, inputs)
+            )
             ports = function.signature.outputs
             return [_from_port(x, port.kind) for x, port in zip(results, ports)]
 

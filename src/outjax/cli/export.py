@@ -17,7 +17,7 @@ from outjax.cli.specs import KEY, Input, parse_inputs, shape_spec
 from outjax.cli.writing import calibration_samples, export_options, show_report
 from outjax.errors import UsageError
 from outjax.exporting.program import export
-from outjax.targets.registry import choose_format
+from outjax.targets.registry import FORMATS, choose_format
 
 Argument = Input | dict[str, Input]
 
@@ -53,7 +53,8 @@ def _with_output(words: list[str], output: Path | None) -> tuple[list[str], Path
     """Without -o, a word that ends like a model file is the output."""
     if output is not None:
         return words, output
-    files = [word for word in words if word.lower().endswith((".onnx", ".tflite"))]
+    suffixes = tuple(format.suffix for format in FORMATS.values() if format.suffix)
+    files = [word for word in words if word.lower().endswith(suffixes)]
     if len(files) != 1:
         raise UsageError("Say where to write, for example with -o model.onnx.")
     return [word for word in words if word != files[0]], Path(files[0]).expanduser()

@@ -35,6 +35,7 @@ _EXPORT_EXAMPLES = """\
 examples:
   outjax export model.py:predict 'f32[b,28,28,1]' -o model.onnx
   outjax export my.package:model batch.npz -o model.tflite --quantize int8
+  outjax export control.py:step 'f32[4]' 'f32[1]' -o step.c --machine cortex-m
   outjax export sampler.py:sample key 0.5 -o site --format web"""
 
 
@@ -147,7 +148,7 @@ def _export(command: argparse.ArgumentParser) -> None:
     )
     _add_inputs(command, "one for each argument of the function")
     command.add_argument(
-        "-o", "--output", type=_path, metavar="OUT", help="a .onnx or .tflite file, or a folder"
+        "-o", "--output", type=_path, metavar="OUT", help="a .onnx, .tflite or .c file, or a folder"
     )
     _add_writing(command)
 

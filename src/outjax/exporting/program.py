@@ -126,6 +126,7 @@ class Program:
 
 
 def _check_destination(path: Path, target: Target) -> None:
+    target.check_neighbours(path)
     if not path.exists():
         return
     if path.is_dir() != target.is_folder:

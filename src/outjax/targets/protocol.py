@@ -80,6 +80,9 @@ class Target(abc.ABC):
         """The written files that hold a function, each of which is checked, with their targets."""
         return [(self, path)]
 
+    def check_neighbours(self, path: Path) -> None:  # noqa: B027
+        """Refuse if a file that goes beside `path` would replace someone else's."""
+
     def owns(self, folder: Path) -> bool:
         """Whether an existing folder is an export of ours, and so may be replaced."""
         return False

@@ -22,9 +22,21 @@ _FMA = "defined(__FMA__) || defined(__ARM_FEATURE_FMA)"
 _ROUNDING = {"floor": (9, "vrndmq"), "ceil": (10, "vrndpq"), "rint": (8, "vrndnq")}
 _HAS_SHUFFLE = "defined(__clang__) || __GNUC__ >= 12"
 
-Choices = Sequence[
-    tuple[str, str]
-]  # a condition of the preprocessor, and the macro's text under it
+_INTRINSICS = f"""\
+#if {_NEON}
+#include <arm_neon.h>
+#elif defined(__clang__)
+#include <immintrin.h>
+#else /* GCC 12 warns of its own header. */
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif"""
+
+# Each is a condition of the preprocessor, and the macro's text under it.
+Choices = Sequence[tuple[str, str]]
 
 
 def scalar_type(dtype: np.dtype) -> str:
@@ -54,8 +66,7 @@ class Definitions:
 
     def lines(self) -> Iterator[str]:
         if self.uses_intrinsics:
-            yield from ("#if defined(__SSE2__)", "#include <immintrin.h>")
-            yield from (f"#elif {_NEON}", "#include <arm_neon.h>", "#endif")
+            yield _INTRINSICS
         yield from self._types.values()
         yield from (line for lines in self._macros.values() for line in lines)
 

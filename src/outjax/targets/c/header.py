@@ -15,6 +15,7 @@ from outjax.ir.sizes import substitute
 from outjax.targets.c.names import comment, identifier
 from outjax.targets.protocol import Function
 
+AUTHOR = "Written by outjax."
 LARGEST_SIZE = 2**31 - 1
 _KINDS = {
     "key": "; a PRNG key's two words on the last axis",
@@ -114,7 +115,6 @@ def _entry(entry: Entry) -> list[str]:
     ]
     return [
         *_constants(entry),
-        "",
         comment("\n".join(manual)),
         f"{entry.prototype(entry.parameters)};",
         f"{entry.scratch_prototype(entry.parameters)};",
@@ -142,7 +142,7 @@ def write_header(
 ) -> str:
     prefix = name.upper().rstrip("_")
     introduction = (
-        f"Written by outjax. {building}\n\n"
+        f"{AUTHOR} {building}\n\n"
         "Arrays are row-major, with their type's alignment, and a scalar is a pointer too. Outputs"
         " overlap nothing, except where one is said to share an input's memory. Scratch is aligned"
         f" to {ALIGNMENT} bytes and may hold anything. There is no allocation and no global state,"

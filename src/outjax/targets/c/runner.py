@@ -98,42 +98,52 @@ def library_of(path: Path, flags: Sequence[str] = ()) -> ctypes.CDLL:
     )
 
 
-class Runner:
-    """One function of a file, from arrays to a list of arrays."""
+class Interface:
+    """What one function of a file takes."""
 
-    def __init__(self, path: Path, function: str, flags: Sequence[str] = ()) -> None:
-        details, self.library = read_details(path), library_of(path, flags)
+    def __init__(self, path: Path, function: str) -> None:
+        details = read_details(path)
         self.signature = read_metadata(json.dumps(details))[function]
         self._entry, self._failures = details["entries"][function], details["failures"]
-        self._function = getattr(self.library, self._entry["name"])
-        self._scratch_bytes = getattr(self.library, f"{self._entry['name']}_scratch_bytes")
-        self._scratch_bytes.restype = ctypes.c_size_t
+        self.name: str = self._entry["name"]
 
-    def bind(self, *inputs: Any) -> tuple[Callable[[], int], list[np.ndarray]]:
-        """The call with these inputs, and the arrays that it fills."""
+    def arguments(self, *inputs: Any) -> tuple[list[np.ndarray], list[np.ndarray], list[int]]:
+        """The inputs as C wants them, arrays for the outputs, and the free sizes."""
         arrays = [
             np.require(x, port.dtype, ["C", "A"])
             for x, port in zip(inputs, self.signature.inputs, strict=True)
         ]
-        sizes = [ctypes.c_int64(_evaluated(size, arrays)) for size in self._entry["sizes"]]
         outputs = [
             np.empty([_evaluated(size, arrays) for size in shape], port.dtype)
             for shape, port in zip(self._entry["shapes"], self.signature.outputs)
         ]
+        return arrays, outputs, [_evaluated(size, arrays) for size in self._entry["sizes"]]
+
+    def check(self, code: int) -> None:
+        if code:
+            cause = [*self._failures, "A size is out of range."][code - 1]
+            raise RunError(f"it gives the code {code}: {cause}")
+
+
+class Runner(Interface):
+    """From arrays to a list of arrays."""
+
+    def __init__(self, path: Path, function: str, flags: Sequence[str] = ()) -> None:
+        super().__init__(path, function)
+        self.library = library_of(path, flags)
+        self._function = getattr(self.library, self.name)
+        self._scratch_bytes = getattr(self.library, f"{self.name}_scratch_bytes")
+        self._scratch_bytes.restype = ctypes.c_size_t
+
+    def bind(self, *inputs: Any) -> tuple[Callable[[], int], list[np.ndarray]]:
+        """The call with these inputs, and the arrays that it fills."""
+        arrays, outputs, free = self.arguments(*inputs)
+        sizes = [*map(ctypes.c_int64, free)]
         # Not zeros, since the content must not matter.
         block = np.full(self._scratch_bytes(*sizes) + _ALIGNMENT, 0xFF, np.uint8)
         scratch = block[-block.ctypes.data % _ALIGNMENT :]
         *pointers, last = (x.ctypes.data_as(ctypes.c_void_p) for x in (*arrays, *outputs, scratch))
         return functools.partial(self._function, *pointers, *sizes, last), outputs
-
-    def check(self, code: int) -> None:
-        if code:
-            cause = (
-                self._failures[code - 1]
-                if code <= len(self._failures)
-                else "A size is out of range."
-            )
-            raise RunError(f"it gives the code {code}: {cause}")
 
     def __call__(self, *inputs: Any) -> list[np.ndarray]:
         call, outputs = self.bind(*inputs)

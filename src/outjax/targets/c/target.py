@@ -22,7 +22,7 @@ from outjax.ir import Dim, sizes
 from outjax.system.isolation import isolated
 from outjax.system.progress import progress
 from outjax.targets.c import runner
-from outjax.targets.c.header import Entry, size_code, write_header
+from outjax.targets.c.header import AUTHOR, Entry, size_code, write_header
 from outjax.targets.c.names import function_name
 from outjax.targets.c.weights import store_weights
 from outjax.targets.c.writer import Variant, write_source
@@ -59,6 +59,14 @@ class CTarget(Target):
         if name not in _MACHINES:
             raise UsageError(f"machine={machine!r} is not one of: {', '.join(_MACHINES)}.")
         self._machines = _MACHINES[name]
+
+    def check_neighbours(self, path: Path) -> None:
+        header = path.with_suffix(".h")
+        if header.is_file() and AUTHOR.encode() not in header.read_bytes():
+            raise UsageError(
+                f"{header} is not a header that outjax wrote, so it is left alone.\n"
+                "  Choose another name."
+            )
 
     def write(self, functions: Sequence[Function], path: Path) -> Written:
         name = function_name(path.stem)

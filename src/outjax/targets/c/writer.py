@@ -12,7 +12,7 @@ from outjax.codegen.loops.memory import ALIGNMENT
 from outjax.codegen.machine import SCALAR, Machine
 from outjax.codegen.render import c
 from outjax.codegen.render.c_vectors import Definitions, scalar_type
-from outjax.targets.c.header import LARGEST_SIZE, Entry
+from outjax.targets.c.header import AUTHOR, LARGEST_SIZE, Entry
 from outjax.targets.c.runner import METADATA_MARK
 
 
@@ -73,7 +73,7 @@ def write_source(
     # As JSON, with nothing in it that could end a comment.
     described = json.dumps(metadata).replace("/", r"\u002f").replace("?", r"\u003f")
     lines = [
-        "/* Written by outjax. The header beside this file is its manual. */",
+        f"/* {AUTHOR} The header beside this file is its manual. */",
         f"{METADATA_MARK}{described} */",
         c.PRELUDE % {"alignment": ALIGNMENT if machine.vector_bytes else 8},
         *[c.THREADS % {"workers": machine.workers}] * (machine.workers > 1),
