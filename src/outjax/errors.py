@@ -3,19 +3,28 @@
 import importlib
 import linecache
 import os
+import re
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import NamedTuple
 
 _MOST_LISTED = 5
 
 
-class Source(NamedTuple):
+@dataclass(frozen=True)
+class Source:
     """A line of the user's code."""
 
     file: str
     line: int
     function: str
+    scope: str = field(default="", compare=False)  # of `jax.named_scope`, and Flax's modules
+
+    @property
+    def label(self) -> str:
+        """How a file names what came from here."""
+        return re.sub(r"[<>]", "", f"{self.scope}/{self.function}/{self}".lstrip("/"))
 
     def __str__(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line}"

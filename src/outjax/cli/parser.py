@@ -117,8 +117,6 @@ def _add_inputs(command: argparse.ArgumentParser, help: str) -> None:
 def _add_writing(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("the written file").add_argument
     add("--format", type=str.lower, choices=list(FORMATS), help="needed for a folder")
-    add("--quantize", type=str.lower, choices=("float16", "int8"), help="store smaller weights")
-    add("--calibration", metavar="FILE", help="samples (.npy or .npz) for a full-integer file")
     add("--input-names", type=_names, metavar="A,B", help="names for the file's inputs")
     add("--output-names", type=_names, metavar="A,B", help="names for the file's outputs")
     add("--constraint", action="append", metavar="RULE", help="on free sizes, such as 't <= 512'")
@@ -128,6 +126,13 @@ def _add_writing(command: argparse.ArgumentParser) -> None:
     add("--machine", metavar="NAME", help="what C is tuned for: x86-64, aarch64 or cortex-m")
     add("--opset", type=int, help="the ONNX opset")
     add("--runtime", metavar="SOURCE", help="a page's WebGPU runtime: npm, cdn, none or a folder")
+    add = command.add_argument_group("precision").add_argument
+    add("--precision", metavar="DTYPE", help="compute in float32 or float16")
+    add("--quantize", metavar="DTYPE", help="store weights in float16, int8 or int4")
+    add("--calibration", metavar="FILE", help="samples (.npy or .npz) for a full-integer file")
+    add("--keep-float", action="extend", type=_names, metavar="A,B", help="layers to leave alone")
+    add("--io-dtype", metavar="DTYPE", help="for float ports: float32, float16, int8 or uint8")
+    add("--max-error", type=_number(float, 0), metavar="SHARE", help="refuse a file that is worse")
     add = command.add_argument_group("the check against JAX").add_argument
     add("--no-check", action="store_true", help="do not run the written file")
     add("--rtol", type=_number(float, 0), help="relative tolerance")

@@ -14,6 +14,7 @@ from outjax.errors import UsageError
 from outjax.exporting.report import Report
 
 _SAME_NAMES = (
+    *("precision", "keep_float", "io_dtype", "max_error"),
     *("format", "quantize", "input_names", "output_names"),
     *("machine", "opset", "runtime", "rtol", "atol"),
 )

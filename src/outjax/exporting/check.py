@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -33,12 +33,7 @@ _MOST_PROBED_BYTES = 1 << 30
 _MOST_SIZES_TRIED = 8
 _JITTER_SEEDS = (1, -1, 2, -2, 3, -3, 4, -4)
 
-
-class Loss(NamedTuple):
-    """How far a lossy file is from JAX on the examples."""
-
-    error: float | None  # the largest of a float output
-    share: float | None  # of the integer and boolean values, those that differ
+Case = tuple[str, Arrays, list[np.ndarray]]
 
 
 def _resized(example: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -49,7 +44,7 @@ def _resized(example: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return example
 
 
-def _cases(function: Function) -> Iterator[tuple[str, Arrays, list[np.ndarray]]]:
+def cases_of(function: Function) -> Iterator[Case]:
     """Inputs and JAX's answers: on the examples and, with free sizes, at others and the least."""
     yield "on the examples", function.examples, run_in_jax(function.call, function.examples)
     tried = [function.example_sizes()]
@@ -77,31 +72,19 @@ class Checker:
     rtol: float | None = None
     atol: float | None = None
 
-    def measure(self, functions: Sequence[Function]) -> Loss:
-        """The difference on the examples, whatever it is."""
-        errors, differing = [], []
-        for function in functions:
-            expected = run_in_jax(function.call, function.examples)
-            for got, wanted in zip(self._run(function, function.examples), expected):
-                if not is_float(wanted.dtype):
-                    differing.append((got != wanted).ravel())
-                elif (np.isfinite(got) != np.isfinite(wanted)).any():
-                    errors.append(np.inf)
-                else:
-                    errors.append(compare(got, wanted)[0])
-        share = float(np.concatenate(differing).mean()) if any(map(len, differing)) else None
-        return Loss(max(errors, default=None), share)
-
-    def check(self, function: Function) -> float:
+    def check(self, function: Function, cases: Sequence[Case] = ()) -> float:
         """The largest error, or a `MismatchError`."""
-        parts = self.target.parts(self.path, function)
-        return max(replace(self, target=x, path=path)._check(function) for x, path in parts)
+        return max(part._check(function, cases) for part in self.parts(function))
 
-    def _check(self, function: Function) -> float:
+    def parts(self, function: Function) -> list["Checker"]:
+        parts = self.target.parts(self.path, function)
+        return [replace(self, target=target, path=path) for target, path in parts]
+
+    def _check(self, function: Function, cases: Sequence[Case]) -> float:
         rtol = tolerance_of(function.imported) if self.rtol is None else self.rtol
         largest = 0.0
-        for where, inputs, expected in _cases(function):
-            actual = self._run(function, inputs)
+        for where, inputs, expected in cases or cases_of(function):
+            actual = self.run(function, inputs)
             rounding = _Rounding(function, inputs, expected)
             for n, port in enumerate(function.signature.outputs):
                 error, problem = compare(actual[n], expected[n], rtol, self.atol)
@@ -113,7 +96,7 @@ class Checker:
                 largest = max(largest, error)
         return largest
 
-    def _run(self, function: Function, inputs: Arrays) -> list[np.ndarray]:
+    def run(self, function: Function, inputs: Arrays) -> list[np.ndarray]:
         try:
             with progress(f"Running {self.path.name} in its runtime", None):
                 return self.target.run(self.path, function, inputs)

@@ -9,6 +9,7 @@ from typing import Any
 
 from outjax.errors import UsageError
 from outjax.exporting.check import Checker
+from outjax.exporting.lossy import Loss, Lossy
 from outjax.exporting.report import Report
 from outjax.exporting.state import find_state, to_check, with_state
 from outjax.exporting.tracing import Tracer, port_arrays, with_its_gradient
@@ -17,6 +18,7 @@ from outjax.files.storage import size_on_disk, staged
 from outjax.frontend.mistakes import faults_explained
 from outjax.frontend.state import Model
 from outjax.ir import Trait, format_graph
+from outjax.passes.precision.options import read_options
 from outjax.passes.recognise import near_misses
 from outjax.targets.protocol import Function, Target
 from outjax.targets.registry import choose_format
@@ -50,12 +52,17 @@ class Program:
         rtol: float | None = None,
         atol: float | None = None,
         with_gradient: bool | None = None,
+        precision: str | None = None,
         quantize: str | None = None,
         calibration: Any = None,
+        keep_float: str | Sequence[str] | None = None,
+        io_dtype: str | None = None,
+        max_error: float | None = None,
         **options: Any,
     ) -> Report:
         """Write the program, run it in its runtime against JAX, and only then put it at `path`.
 
+        docs/quantization.md has the options from `precision` to `max_error`.
         Other options belong to the format, such as ONNX's `opset`.
         """
         path = Path(path).expanduser()
@@ -72,22 +79,24 @@ class Program:
         if functions[0].state_is_internal and (not target.holds_state or with_gradient):
             what = "A gradient" if target.holds_state else f"The {format} format"
             raise UsageError(f'{what} cannot keep state inside the file. Pass state="ports".')
-        if quantize is not None or calibration is not None:
-            from outjax.exporting.quantize import check_options
-
-            check_options(format, quantize, calibration)
-            calibration = self._samples(calibration)
+        wanted = read_options(precision, quantize, calibration, keep_float, io_dtype, max_error)
+        if wanted.changes_anything and target.backend is None:
+            raise UsageError(
+                f"The {format} format keeps JAX's dtypes. Only ONNX and TFLite files, C and the web"
+                " take precision=, quantize= and io_dtype=."
+            )
         _check_destination(path, target)
+        check, lossy = check or wanted.max_error is not None, None
+        if wanted.changes_anything:
+            lossy = Lossy(functions, target, wanted, self._samples(calibration), is_measured=check)
+            functions = lossy.functions
         with staged(path.resolve()) as draft:
             written = target.write(functions, draft)
-            checker = Checker(target, draft, rtol, atol)
-            cases = [case for f in functions for case in to_check(f)] if check else []
-            error, share = max(map(checker.check, cases), default=None), None
-            if quantize is not None:
-                from outjax.exporting.quantize import quantize_file
-
-                written = quantize_file(draft, format, functions, quantize, calibration)
-                error, share = checker.measure(cases) if check else (None, None)
+            checker, loss = Checker(target, draft, rtol, atol), Loss()
+            if check and lossy:
+                loss = lossy.measure(checker)
+            elif check:
+                loss.largest = max(checker.check(case) for f in functions for case in to_check(f))
             size = size_on_disk(draft.parent)
         graphs = written.graphs or [function.graph for function in self._functions]
         nodes = [node for graph in graphs for node in graph.walk() if node.op.has(Trait.HIGH_LEVEL)]
@@ -95,7 +104,7 @@ class Program:
             path=path,
             format=format,
             size=size,
-            error=share if error is None else error,
+            error=loss.differing if loss.largest is None else loss.largest,
             signatures={function.name: function.stored_signature for function in functions},
             high_level_ops=Counter(node.attrs.get("name", node.op.name) for node in nodes),
             operators=written.operators,
@@ -106,21 +115,25 @@ class Program:
                 for port, node in zip(function.stored_signature.inputs, graph.inputs)
                 if not graph.uses[node]
             ],
-            notes=[*self._notes, *written.notes],
-            differing=share,
+            notes=[*self._notes, *(lossy.notes if lossy else ()), *written.notes],
+            differing=loss.differing,
+            relative_error=loss.relative,
+            layer_errors=lossy.worst_layers if lossy else {},
         )
 
-    def _samples(self, calibration: Any) -> Any:
-        """Calibration data as arrays in port order: a list of samples, or one for each function."""
+    def _samples(self, calibration: Any) -> dict[str, list[Any]]:
+        """For each function, its calibration data as arrays in port order."""
 
         def flattened(function: Function, samples: Iterable[Any]) -> list[Any]:
+            if not isinstance(samples, Iterable) or isinstance(samples, str | os.PathLike):
+                raise UsageError("calibration= takes a list of samples of the arguments.")
             arrays = (port_arrays(function, sample, "A calibration sample") for sample in samples)
             return with_state(function, arrays)
 
         if calibration is None:
-            return None
+            return {}
         if self._functions[0].name == MAIN:
-            return flattened(self._functions[0], calibration)
+            return {MAIN: flattened(self._functions[0], calibration)}
         by_name = _for_each([f.name for f in self._functions], calibration, "calibration")
         return {f.name: flattened(f, by_name[f.name]) for f in self._functions}
 

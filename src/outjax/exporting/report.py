@@ -1,12 +1,15 @@
 """What an export tells its caller."""
 
 import html
+import itertools
 import textwrap
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from outjax.files.signature import MAIN, Signature
+
+LAYERS_NAMED = 5
 
 
 def format_size(count: float) -> str:
@@ -37,6 +40,9 @@ class Report:
     unused_inputs: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     differing: float | None = None  # of a lossy file's integer outputs, the share that is not JAX's
+    relative_error: float | None = None  # a lossy file's worst RMS error over an output's spread
+    # What each quantised layer loses by itself, the worst first. The names suit `keep_float`.
+    layer_errors: dict[str, float] = field(default_factory=dict)
 
     def _title(self) -> str:
         return f"{self.path} ({self.format}, {format_size(self.size)})"
@@ -55,6 +61,7 @@ class Report:
             ("near misses", self.near_misses),
             ("operators", [_counted(self.operators)]),
             ("error against JAX", self._errors()),
+            ("layers that lose most", self._worst_layers()),
             ("notes", self.notes),
         ]
         return [(label, lines) for label, lines in rows if any(lines)]
@@ -62,11 +69,17 @@ class Report:
     def _errors(self) -> list[str]:
         if self.error is None:
             return ["not checked"]
-        if self.differing is None:
-            return [f"at most {self.error:.2g}"]
-        ports = [port for signature in self.signatures.values() for port in signature.outputs]
-        floats = [f"at most {self.error:.2g}"] * any("float" in port.dtype for port in ports)
-        return [*floats, f"{100 * self.differing:.3g}% of the integer values differ"]
+        lines = []
+        if self.relative_error is not None:
+            share = f"{100 * self.relative_error:.3g}%"
+            lines.append(f"at most {self.error:.2g}, with an RMS of {share} of the spread")
+        if self.differing is not None:
+            lines.append(f"{100 * self.differing:.3g}% of the integer values differ")
+        return lines or [f"at most {self.error:.2g}"]
+
+    def _worst_layers(self) -> list[str]:
+        worst = itertools.islice(self.layer_errors.items(), LAYERS_NAMED)
+        return [f"{name}  {100 * error:.2g}%" for name, error in worst]
 
     def __repr__(self) -> str:
         rows = self._rows()

@@ -12,7 +12,8 @@ import numpy as np
 
 from outjax.errors import OutjaxError
 
-FORMAT_VERSION = 2  # which brought state; a file without any has version 1
+FORMAT_VERSION = 2  # a file that needs none of its fields has version 1
+_SINCE_2 = "state", "state_is_internal", "scale", "zero_point"
 METADATA_KEY = "outjax"
 MAIN = "serving_default"  # the name of a file's only function
 
@@ -26,9 +27,13 @@ class Port:
     dtype: str
     # "key": a PRNG key's uint32 data. "complex": real and imaginary parts on the last axis.
     kind: str = "array"
+    # If its integers stand for floats, those are `scale * (integer - zero_point)`.
+    scale: float | None = None
+    zero_point: int | None = None
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
+        grid = f", scale {self.scale:.9g}, zero point {self.zero_point}" if self.scale else ""
+        return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]{grid}"
 
 
 @dataclass(frozen=True)
@@ -104,11 +109,14 @@ class Signature:
 
 
 def write_metadata(signatures: Mapping[str, Signature]) -> str:
-    functions = {name: asdict(signature) for name, signature in signatures.items()}
-    has_state = any(signature.state for signature in signatures.values())
-    for fields in () if has_state else functions.values():
-        del fields["state"], fields["state_is_internal"]
-    return json.dumps({"format_version": 2 if has_state else 1, "functions": functions})
+    ports = (port for x in signatures.values() for port in (*x.inputs, *x.outputs))
+    is_first = not any(x.state for x in signatures.values()) and not any(x.scale for x in ports)
+
+    def known(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {name: value for name, value in fields if not (is_first and name in _SINCE_2)}
+
+    functions = {name: asdict(x, dict_factory=known) for name, x in signatures.items()}
+    return json.dumps({"format_version": 1 if is_first else 2, "functions": functions})
 
 
 def read_metadata(text: str | bytes) -> dict[str, Signature]:

@@ -1,5 +1,6 @@
 """Finding the user's line in a stack that also passes through JAX and model libraries."""
 
+import dataclasses
 import functools
 import os
 import sysconfig
@@ -40,7 +41,8 @@ def source_of(eqn: Any) -> Source | None:
         if code.co_name.startswith("trace_to_jaxpr"):
             break
         if is_users(code.co_filename):
-            return _source_at(code, code.co_filename, offset)
+            source, scope = _source_at(code, code.co_filename, offset), eqn.source_info.name_stack
+            return dataclasses.replace(source, scope=str(scope)) if len(scope) else source
     return None
 
 

@@ -15,7 +15,7 @@ BOOL = np.dtype(bool)
 I8, I16, I32, I64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
 U8, U16, U32, U64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
 F16, F32, F64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
-BF16 = np.dtype(jnp.bfloat16)
+BF16, I4 = np.dtype(jnp.bfloat16), np.dtype(jnp.int4)
 C64, C128 = np.dtype("complex64"), np.dtype("complex128")
 
 SIGNED = (I8, I16, I32, I64)

@@ -89,6 +89,7 @@ from outjax.ops.indexing import (
 )
 from outjax.ops.norms import batch_norm, group_norm, layer_norm, rms_norm
 from outjax.ops.products import attention, einsum, gru, linear, lstm, matmul
+from outjax.ops.quantized import dequantize, quantize, quantized_linear, quantized_lookup
 from outjax.ops.reductions import (
     argmax,
     argmin,
@@ -146,6 +147,7 @@ __all__ = [
     "cos",
     "cosh",
     "cumsum",
+    "dequantize",
     "div",
     "dynamic_slice",
     "dynamic_update_slice",
@@ -193,6 +195,9 @@ __all__ = [
     "ordered_top_k",
     "pad",
     "power",
+    "quantize",
+    "quantized_linear",
+    "quantized_lookup",
     "real",
     "reduce_max",
     "reduce_min",

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from outjax.ir import Dim, Op, Trait, Type
-from outjax.ir.types import I32
+from outjax.ir.types import F32, I32
 from outjax.ops.declare import core_op, high_level_op, like_first, reduced
 from outjax.ops.shapes import Axes
 
@@ -70,7 +70,8 @@ def element_count(x: Array, axes: Axes) -> Array:
 
 @high_level_op(reduced, Trait.REDUCTION)
 def mean(x: Array, *, axes: Axes) -> Array:
-    return jnp.sum(x, axes, keepdims=True) / element_count(x, axes)
+    wide = x.astype(F32) if x.dtype.itemsize < 4 else x  # the sum may not fit 16 bits
+    return (jnp.sum(wide, axes, keepdims=True) / element_count(wide, axes)).astype(x.dtype)
 
 
 @high_level_op(reduced, Trait.REDUCTION)

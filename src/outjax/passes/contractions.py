@@ -10,6 +10,7 @@ from outjax.ir.sizes import estimated_size
 from outjax.ir.types import is_float
 from outjax.ops.products import split_spec
 from outjax.passes.matching import is_constant, regroup, reorders, reshaped, transposed
+from outjax.passes.weights import is_weights
 
 CONTRACTIONS = Rewrites()
 
@@ -36,7 +37,7 @@ class Term(NamedTuple):
 
     def cost_of(self, labels: str) -> int:
         """How many elements are copied at run time to reach this order."""
-        if is_constant(self.node) or not reorders(self.node.shape, self.order(labels)):
+        if is_weights(self.node) or not reorders(self.node.shape, self.order(labels)):
             return 0
         return estimated_size(self.node.shape)
 
@@ -70,7 +71,7 @@ def _unmerge(b: Builder, x: Term, other: Term, result: str) -> tuple[Term, Term,
     if x.node.op is not ops.reshape:
         return x, other, result
     [source] = x.node.inputs
-    flattened = source.op is ops.transpose and is_constant(other.node)
+    flattened = source.op is ops.transpose and is_weights(other.node)
     groups = regroup(source.shape, x.node.shape)
     if not (flattened or source.op is ops.broadcast) or not groups:
         return x, other, result
@@ -117,7 +118,7 @@ def _sum_unmatched(b: Builder, x: Term, other: Term, result: str) -> Term:
 def _roles(x: Term, y: Term, result: str) -> tuple[str, str, str, str]:
     """The batch, row, summed and column labels, in the order that the larger operand has."""
     leader = max(
-        x, y, key=lambda term: (not is_constant(term.node), estimated_size(term.node.shape))
+        x, y, key=lambda term: (not is_weights(term.node), estimated_size(term.node.shape))
     )
     shared = only(leader.labels, only(x.labels, y.labels))
     rows, columns = without(x.labels, shared), without(y.labels, shared)
@@ -129,14 +130,14 @@ def _cost(x: Term, y: Term, result: str) -> tuple[float, bool]:
     lengths, labels = x.lengths | y.lengths, batch + rows + columns
     shape = tuple(lengths[label] for label in labels)
     reordered = reorders(shape, [labels.index(label) for label in result])
-    if is_constant(y.node) and not batch and not x.cost_of(rows + summed):
+    if is_weights(y.node) and not batch and not x.cost_of(rows + summed):
         return -1, False  # a layer; under vmap its result's transpose soon cancels
     # Runtimes read the right-hand matrix transposed at little cost.
     right = min(y.cost_of(batch + summed + columns), y.cost_of(batch + columns + summed))
     copied = x.cost_of(batch + rows + summed) + right + (estimated_size(shape) if reordered else 0)
     # Weights on the right are packed once; on the left they are read as they come.
-    weights = estimated_size(x.node.shape) if is_constant(x.node) else 0
-    return copied + weights, is_constant(x.node)
+    weights = estimated_size(x.node.shape) if is_weights(x.node) else 0
+    return copied + weights, is_weights(x.node)
 
 
 def _multiply(b: Builder, x: Term, y: Term, result: str) -> Term:
@@ -154,7 +155,7 @@ def _multiply(b: Builder, x: Term, y: Term, result: str) -> Term:
         product = b(ops.matmul, left, right)
     else:
         left, right = x.permuted(b, *(rows or [""]), summed), y.permuted(b, summed, columns)
-        is_layer = is_constant(right) and is_float(right.dtype)
+        is_layer = is_weights(right) and is_float(right.dtype)
         product = b(ops.linear, left, right, 0) if is_layer else b(ops.matmul, left, right)
     return Term(reshaped(b, product, [lengths[label] for label in labels]), labels)
 

@@ -4,6 +4,7 @@
            -> tune -> precision -> guard -> legalise           `prepare`, as a `Backend` asks
            -> a target's writer, or the code generator
 
+Where the user asks for another precision, `precision.narrow` does the first two steps of `prepare`.
 With `OUTJAX_DUMP=folder`, the graph is verified and written there after each.
 """
 
@@ -11,13 +12,16 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from outjax import ops
 from outjax.errors import Problem
-from outjax.ir import Graph, rewrite
+from outjax.ir import Graph, Op, rewrite
 from outjax.ir.builder import collector_paused
 from outjax.ir.dump import dumped
+from outjax.ir.types import I8
 from outjax.passes.legalise.driver import legalise
-from outjax.passes.legalise.guards import add_guards
+from outjax.passes.legalise.guards import ROUNDED_HALVES, add_guards
 from outjax.passes.legalise.layout import layout_rules
 from outjax.passes.legalise.support import Support
 from outjax.passes.recognise import recognise
@@ -29,13 +33,29 @@ Stage = Callable[[Graph], Graph]
 
 
 @dataclass(frozen=True)
+class Arithmetic:
+    """What a runtime can compute in, besides float32."""
+
+    computes_in_half: bool = False
+    integer_kernels: frozenset[Op] = frozenset()  # between a `dequantize` and a `quantize`
+    activations: np.dtype = I8  # the dtype that those take
+    largest_weight: int = 127  # and the largest magnitude of their weights
+
+
+class Narrowed(Graph):
+    """A graph that has been through `tune` and `precision`, with the rest of its file."""
+
+    in_half = False  # its float16 is the user's choice, so need not round as JAX's does
+
+
+@dataclass(frozen=True)
 class Backend:
     """What a target asks of the pipeline."""
 
     support: Support
     tunings: Tuning
     channels_last: bool
-    precision: Stage | None = None  # changes what floats are stored and computed in
+    arithmetic: Arithmetic = Arithmetic()
 
 
 def _run(graph: Graph, **stages: Stage | None) -> Graph:
@@ -68,11 +88,13 @@ def prepare(optimised: Graph, backend: Backend, beside: Sequence[Graph] = ()) ->
     """
     _warn_of_lost_errors(optimised, backend.support)
     others = [other for other in beside if other is not optimised]
+    is_tuned = isinstance(optimised, Narrowed)
+    in_half = isinstance(optimised, Narrowed) and optimised.in_half
+    guards = [x for x in backend.support.guards if not (in_half and x is ROUNDED_HALVES)]
     while_expanding = layout_rules(backend.channels_last) + AFTER_EXPANSION
     return _run(
         optimised,
-        tune=lambda graph: tune(graph, backend.tunings, others),
-        precision=backend.precision,
-        guard=lambda graph: add_guards(graph, backend.support.guards),
+        tune=None if is_tuned else lambda graph: tune(graph, backend.tunings, others),
+        guard=lambda graph: add_guards(graph, guards),
         legalise=lambda graph: legalise(graph, backend.support, while_expanding),
     )

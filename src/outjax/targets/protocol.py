@@ -13,7 +13,7 @@ import numpy as np
 from outjax.files.signature import Signature
 from outjax.frontend.mistakes import faults_explained
 from outjax.ir import Graph, sizes
-from outjax.passes.pipeline import optimise
+from outjax.passes.pipeline import Backend, optimise
 from outjax.system.progress import progress
 
 
@@ -67,6 +67,7 @@ class Target(abc.ABC):
     is_folder: ClassVar[bool] = False
     holds_several_functions: ClassVar[bool] = False  # a gradient does not count
     holds_state: ClassVar[bool] = False
+    backend: Backend | None = None  # without one, a format cannot change a program's precision
 
     @abc.abstractmethod
     def write(self, functions: Sequence[Function], path: Path) -> Written:

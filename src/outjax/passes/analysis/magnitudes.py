@@ -9,7 +9,7 @@ from outjax.passes.analysis.ranges import DEEPEST, value_range
 
 LAYERS = (
     *(ops.einsum, ops.matmul, ops.linear, ops.conv, ops.conv_transpose, ops.attention),
-    *(ops.layer_norm, ops.rms_norm, ops.group_norm, ops.lstm, ops.gru),
+    *(ops.layer_norm, ops.rms_norm, ops.group_norm, ops.lstm, ops.gru, ops.quantized_linear),
 )
 _MODERATE = 1e15
 # What an offset of this size loses in float32 is still far below the check's tolerance.
@@ -17,6 +17,7 @@ _LARGEST_HARMLESS_OFFSET = 64
 _GROW_SLOWLY = (
     *(ops.add, ops.sub, ops.mul, ops.neg, ops.absolute, ops.maximum, ops.minimum, ops.convert),
     *(ops.sqrt, ops.take, ops.max_pool, ops.avg_pool, ops.resize, ops.segment_sum),
+    *(ops.dequantize, ops.quantized_lookup),
 )
 
 

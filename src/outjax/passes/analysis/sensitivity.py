@@ -20,7 +20,7 @@ class Edge(enum.Flag):
 
 _NEAR_ZERO = 1e-3
 _STEEP_AT_ZERO = {ops.log: 0, ops.sqrt: 0, ops.rsqrt: 0, ops.power: 0, ops.div: 1}
-_DISCONTINUOUS = {
+DISCONTINUOUS = {
     *("eq", "ne", "lt", "le", "sign", "floor", "ceil", "round_even", "to_integer", "rem"),
     *("argmax", "argmin", "top_k", "approx_top_k", "sort", "bitcast"),
     *("log1p", "asin", "acos", "atanh", "acosh", "erf_inv", "atan2"),
@@ -54,7 +54,7 @@ def _own_needs(node: Node) -> Iterator[tuple[Node, Edge]]:
         yield node.inputs[0], Edge.NAN
     elif op in (ops.eq, ops.ne) and any(_is_infinity(x) for x in node.inputs):
         yield from ((x, Edge.NAN) for x in node.inputs)
-    elif op.name in _DISCONTINUOUS:
+    elif op.name in DISCONTINUOUS:
         yield from ((x, Edge.TAIL | Edge.ROUNDING) for x in node.inputs if is_float(x.dtype))
     elif op in _STEEP_AT_ZERO:
         yield node.inputs[_STEEP_AT_ZERO[op]], Edge.TAIL

@@ -8,10 +8,12 @@ from outjax.passes.recognise import (
     activations,
     attention,
     experts,
+    halves,
     images,
     indexing,
     layers,
     norms,
+    quantized,
     recurrent,
     statistics,
 )
@@ -22,9 +24,9 @@ __all__ = ["near_misses", "recognise"]
 
 # Each stage looks for what the earlier ones made.
 _STAGES = (
-    images.RULES,
-    statistics.RULES + norms.RULES + indexing.RULES + activations.RULES,
-    attention.RULES,
+    images.RULES + quantized.RULES + halves.BEFORE,
+    statistics.RULES + norms.RULES + indexing.RULES + activations.RULES + halves.RULES,
+    attention.RULES + halves.AFTER,
     experts.RULES + CONTRACTIONS,
     layers.RULES + recurrent.RULES,
 )

@@ -41,9 +41,9 @@ def read_scores(node: Node) -> Scores:
     scores = Scores(node)
     while True:
         x = scores.product
-        if x.op is ops.mul and (splat(x.inputs[1]) or 0) > 0:
-            scores.scale *= splat(x.inputs[1])
-            inner = x.inputs[0]
+        if (scaled := _unscaled(x))[0] is not x:
+            inner = scaled[0]
+            scores.scale *= scaled[1]
         elif x.op is ops.select and not scores.biases:
             passes = splat(x.inputs[1]) is None
             inner, filler = x.inputs[1:] if passes else x.inputs[:0:-1]
@@ -64,7 +64,7 @@ def read_scores(node: Node) -> Scores:
 
 
 def _leads_to_product(x: Node, like: Node) -> bool:
-    while x.op in (ops.mul, ops.add, ops.sub, ops.convert):
+    while x.op in (ops.mul, ops.div, ops.add, ops.sub, ops.convert):
         x = x.inputs[0]
     return x.op is ops.einsum and x.shape == like.shape
 
@@ -76,8 +76,9 @@ def _real(b: Builder, x: Node, labels: str) -> Term:
 
 
 def _unscaled(x: Node) -> tuple[Node, float]:
-    if x.op is ops.mul and (splat(x.inputs[1]) or 0) > 0:
-        return x.inputs[0], splat(x.inputs[1])
+    """In 16 bits, a division by a number has not become a multiplication."""
+    if x.op in (ops.mul, ops.div) and (factor := splat(x.inputs[1]) or 0) > 0:
+        return x.inputs[0], factor if x.op is ops.mul else 1 / factor
     return x, 1.0
 
 

@@ -4,6 +4,7 @@ from outjax import ops
 from outjax.ir import CONSTANT, Builder, Node, Rewrites
 from outjax.ir.types import is_float
 from outjax.passes.matching import carried_shape, real_axes, reshaped, splat
+from outjax.passes.weights import is_weights
 
 RULES = Rewrites()
 _WITH_KERNEL = (ops.linear, ops.conv, ops.conv_transpose)
@@ -42,7 +43,12 @@ def as_bias(b: Builder, parameter: Node) -> Node:
 @RULES.on(ops.matmul)
 def _constant_weights(b: Builder, node: Node) -> Node | None:
     weights = node.inputs[1]
-    if weights.op is CONSTANT and weights.rank == 2 and is_float(node.dtype):
+    if (
+        is_weights(weights)
+        and weights.op is not ops.broadcast
+        and weights.rank == 2
+        and is_float(node.dtype)
+    ):
         return b(ops.linear, *node.inputs, 0)
     return None
 

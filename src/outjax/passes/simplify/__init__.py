@@ -1,11 +1,12 @@
 """Rules that keep every value, NaN included, and bring equal programs to one form."""
 
 from outjax.ir import Graph, Rewrites, rewrite
-from outjax.passes.simplify import algebra, constants, control, indexing, movement, sinking
+from outjax.passes.simplify import algebra, constants, control, indexing, movement, sinking, weights
 
 # These never undo what the legaliser does about dtypes and ranks.
 LOCAL = constants.RULES + algebra.RULES + movement.RULES + indexing.RULES + control.RULES
-CANONICAL = LOCAL + algebra.REASSOCIATING + sinking.RULES
+LOCAL += weights.RULES
+CANONICAL = LOCAL + algebra.REASSOCIATING + sinking.RULES + weights.SINKING
 
 
 def sweep(graph: Graph, rules: Rewrites) -> Graph:

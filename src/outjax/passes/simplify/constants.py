@@ -7,6 +7,7 @@ from outjax.frontend import expand
 from outjax.ir import CONSTANT, Builder, Node, Op, Rewrites, Trait
 from outjax.ir.sizes import is_static, is_symbolic
 from outjax.passes.matching import constant_of, is_constant, unbroadcast
+from outjax.passes.weights import is_widened
 
 RULES = Rewrites()
 _FREE_BYTES = 1 << 18
@@ -48,7 +49,7 @@ def _known_size(b: Builder, node: Node) -> Node | None:
 @RULES.on(*_FOLDABLE)
 def _fold(b: Builder, node: Node) -> Node | list[Node] | None:
     op = node.op
-    if op is ops.broadcast or not all(map(is_constant, node.inputs)):
+    if op is ops.broadcast or not all(map(is_constant, node.inputs)) or is_widened(node):
         return None
     if op is ops.to_integer and op.definition:
         return expand(b, op.definition, *node.inputs, **node.attrs)

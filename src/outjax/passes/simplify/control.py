@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from outjax import ops
 from outjax.ir import INPUT, PART, Builder, Dim, Graph, Node, Rewrites, rewrite
-from outjax.passes.matching import is_constant, splat
+from outjax.passes.matching import splat
+from outjax.passes.weights import is_weights
 
 RULES = Rewrites()
 
@@ -118,7 +119,7 @@ def keep_results(b: Builder, node: Node, wanted: Iterable[int]) -> list[Node] | 
         if {n for n in read if n < state} <= live:
             break
         live |= {n for n in read if n < state}
-    known = {n: operands[n] for n in read if n >= first_invariant and is_constant(operands[n])}
+    known = {n: operands[n] for n in read if n >= first_invariant and is_weights(operands[n])}
     kept = [n for n in range(len(operands)) if (n in live if n < state else n in read - set(known))]
     if len(kept) == len(operands) and len(live) == len(node.types):
         return None

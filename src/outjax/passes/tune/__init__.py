@@ -1,11 +1,12 @@
 """Rewrites that keep the meaning and make a program faster. A target says which it wants."""
 
 import enum
+import functools
 from collections.abc import Sequence
 
 from outjax.ir import Graph, Rewrites
 from outjax.passes.contractions import CONTRACTIONS
-from outjax.passes.recognise import layers
+from outjax.passes.recognise import layers, quantized
 from outjax.passes.simplify import sweep
 from outjax.passes.tune import arithmetic, counters, hoisting, unrolling
 from outjax.passes.tune.demand import compute_only_what_is_read
@@ -41,7 +42,7 @@ def tune(graph: Graph, wanted: Tuning = FOR_INTERPRETERS, others: Sequence[Graph
         graph = sweep(graph, counters.RULES)
     on_loops = sum((rules for tuning, rules in _ON_LOOPS.items() if tuning in wanted), Rewrites())
     if (reshaped := sweep(graph, on_loops)) is not graph:
-        graph = sweep(sweep(reshaped, CONTRACTIONS), layers.RULES)
+        graph = functools.reduce(sweep, (quantized.RULES, CONTRACTIONS, layers.RULES), reshaped)
     if Tuning.NARROW_TO_DEMAND in wanted:
         graph = compute_only_what_is_read(graph)
     folding = weight_rules(graph, others) if Tuning.FOLD_INTO_WEIGHTS in wanted else Rewrites()

@@ -16,8 +16,8 @@ from outjax.ir import CONSTANT, INPUT, PART, Builder, Graph, Node, Rewrites, Tra
 from outjax.ir.sizes import estimated_size
 from outjax.ir.types import U32
 from outjax.ops.definitions import random
-from outjax.passes.matching import is_constant
 from outjax.passes.simplify.control import Loop
+from outjax.passes.weights import is_weights
 
 INVARIANTS, STEPS = Rewrites(), Rewrites()
 _DRAWS = (random.random_bits, random.random_split, random.random_fold_in, random.raw_bits)
@@ -40,7 +40,7 @@ def _last_of(loop: Loop, movable: set[Node]) -> list[Node]:
     """The computed values among `movable` that the rest of the body reads."""
     read = (x for node in loop.body.nodes if node not in movable for x in node.inputs)
     last = dict.fromkeys((*read, *loop.body.outputs))
-    return [x for x in last if x in movable and x.op is not INPUT and not is_constant(x)]
+    return [x for x in last if x in movable and x.op is not INPUT and not is_weights(x)]
 
 
 def _cut_off(b: Builder, body: Graph, values: Sequence[Node], place: int) -> Graph:
@@ -134,9 +134,10 @@ def _early_values(loop: Loop, known: Sequence[Node]) -> list[Node]:
     worthwhile: set[Node] = set()
     for node in loop.body.nodes:
         small = all(estimated_size(y.shape) * steps <= _MOST_ELEMENTS for y in node.types)
-        if node.op is CONSTANT or (_is_cheap(node) and small and movable.issuperset(node.inputs)):
+        is_stored = node.op is CONSTANT or (node.op is not ops.broadcast and is_weights(node))
+        if is_stored or (_is_cheap(node) and small and movable.issuperset(node.inputs)):
             movable.add(node)
-            moves_only = node.op is CONSTANT or node.op.has(Trait.MOVES_DATA)
+            moves_only = is_stored or node.op.has(Trait.MOVES_DATA)
             if not moves_only or worthwhile.intersection(node.inputs):
                 worthwhile.add(node)
     return [x for x in _last_of(loop, movable) if x in worthwhile]

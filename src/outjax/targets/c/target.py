@@ -59,6 +59,7 @@ class CTarget(Target):
         if name not in _MACHINES:
             raise UsageError(f"machine={machine!r} is not one of: {', '.join(_MACHINES)}.")
         self._machines = _MACHINES[name]
+        self.backend = Generator(self._machines[0]).backend
 
     def check_neighbours(self, path: Path) -> None:
         header = path.with_suffix(".h")

@@ -11,7 +11,11 @@ import onnx
 from onnx import helper, numpy_helper
 
 from outjax.files.storage import byte_chunks
+from outjax.ir import Data
 from outjax.ir.sizes import is_symbolic
+from outjax.ir.types import I4
+from outjax.passes.matching import inverse
+from outjax.passes.weights import Oriented, packed
 from outjax.system.progress import progress
 from outjax.targets.onnx.runner import FUNCTION_DOMAIN
 from outjax.targets.onnx.writer import Body, Call, Shared, element_type
@@ -47,17 +51,13 @@ def _calls(body: Body) -> Iterator[Call]:
             yield from _calls(inner)
 
 
-def _axes_by_stride(array: np.ndarray) -> list[int]:
-    return sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
-
-
 class Assembler:
     def __init__(self, shared: Shared) -> None:
         self.shared = shared
         self.arrays = {name: data.array for data, name in shared.constants.items()}
         self.functions: dict[bytes, onnx.FunctionProto] = {}
         self.weights: dict[str, np.ndarray] = {}
-        self._stored: dict[tuple, str] = {}
+        self._stored: dict[Data, str] = {}
         self.operators: Counter[str] = Counter()
         self.opsets = [helper.make_opsetid("", shared.opset)]
 
@@ -88,12 +88,11 @@ class Assembler:
         transposes = []
         for name in used:
             array = self.arrays[name]
-            axes = _axes_by_stride(array)
-            layout = tuple((array.shape[axis], array.strides[axis]) for axis in axes)
-            first = self._stored.setdefault((array.ctypes.data, array.dtype, layout), name)
+            base, order = Oriented.of(array)
+            first = self._stored.setdefault(base, name)
             if first != name and array.nbytes > _SMALL_BYTES:
-                source = dict(zip(axes, _axes_by_stride(self.arrays[first])))
-                attrs = {"perm": [source[axis] for axis in range(array.ndim)]}
+                places = inverse(Oriented.of(self.arrays[first]).order)
+                attrs = {"perm": [places[axis] for axis in order]}
                 transposes.append(Call("Transpose", [first], [name], attrs, f"{name}/tied"))
             elif is_main or array.nbytes > _SMALL_BYTES:
                 self.weights[name] = array
@@ -168,7 +167,7 @@ class Assembler:
 
 def store(model: onnx.ModelProto, weights: Mapping[str, np.ndarray], path: Path) -> list[str]:
     """Write the model with its weights, which go beside it if need be. Gives notes."""
-    total = sum(array.nbytes for array in weights.values())
+    total = sum(array.nbytes // (1 + (array.dtype == I4)) for array in weights.values())
     beside = path.with_name(f"{path.name}.data")
     external = total > LARGEST_EMBEDDED_BYTES
     with progress(f"Writing {path.name}", total) as advance:
@@ -181,6 +180,7 @@ def store(model: onnx.ModelProto, weights: Mapping[str, np.ndarray], path: Path)
                 name=name, dims=array.shape, data_type=element_type(array.dtype)
             )
             tensor.data_location = onnx.TensorProto.EXTERNAL
+            array = packed(array) if array.dtype == I4 else array
             with beside.open("ab") as file:
                 file.write(bytes(-file.tell() % _PAGE))
                 place = {"location": beside.name, "offset": file.tell(), "length": array.nbytes}

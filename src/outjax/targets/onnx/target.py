@@ -15,6 +15,7 @@ from outjax.system.isolation import isolated
 from outjax.targets.onnx import runner
 from outjax.targets.onnx.model import Assembler, store
 from outjax.targets.onnx.opsets import lowest_opset, support_for
+from outjax.targets.onnx.rules import ARITHMETIC
 from outjax.targets.onnx.rules.table import BITCAST_OPSET, OPSETS
 from outjax.targets.onnx.writer import Body, Shared, standalone
 from outjax.targets.protocol import Function, Target, Written
@@ -46,11 +47,15 @@ def _ports(function: Function) -> list[str]:
 
 
 class OnnxTarget(Target):
+    backend: Backend
+
     def __init__(self, opset: int | None = None) -> None:
         if opset is not None and opset not in OPSETS:
             raise UsageError(f"opset={opset!r} is not one of {OPSETS[0]} to {OPSETS[-1]}.")
         self.opset = opset and int(opset)
-        self.backend = Backend(support_for(self.opset), FOR_INTERPRETERS, channels_last=False)
+        self.backend = Backend(
+            support_for(self.opset), FOR_INTERPRETERS, channels_last=False, arithmetic=ARITHMETIC
+        )
         self._uncalled: set[str] = set()
 
     def write(self, functions: Sequence[Function], path: Path) -> Written:

@@ -1,7 +1,6 @@
 """Collecting ONNX nodes for a graph. Rules speak to a `Writer`; `model` makes the protobuf."""
 
 import itertools
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +12,7 @@ from outjax.ir import CONSTANT, PART, Data, Dim, Graph, Node, Type, sizes
 from outjax.ir.types import I64
 from outjax.passes.legalise.support import Support
 from outjax.passes.matching import constant_of
+from outjax.passes.weights import is_widening
 
 _SIZE_OPERATORS = {
     "add": "Add",
@@ -69,6 +69,7 @@ class Writer:
         self.shared, self.opset = shared, shared.opset
         self.calls: list[Call] = []
         self.graph = Graph((), ())
+        self.outermost: Graph = parent.outermost if parent else self.graph
         self._label: str = parent._label if parent else "main"
         # Sizes are computed in the outermost graph: once, and never inside a loop.
         self._root: Writer = parent._root if parent else self
@@ -127,7 +128,7 @@ class Writer:
         return self("Transpose", node, perm=order)
 
     def cast(self, x: Node | str, dtype: np.dtype) -> str:
-        if isinstance(x, Node) and x.op is CONSTANT:
+        if isinstance(x, Node) and x.op is CONSTANT and not is_widening(x, dtype):
             return self.constant(x.array.astype(dtype))
         return self("Cast", x, to=element_type(dtype))
 
@@ -171,7 +172,7 @@ class Writer:
             if node.op is CONSTANT:
                 continue
             if node.source:
-                self._label = re.sub(r"[<>]", "", f"{node.source.function}/{node.source}")
+                self._label = node.source.label
             if node.op is PART:
                 result = self._values[node.inputs[0]][node.attrs["index"]]
             else:
@@ -206,6 +207,7 @@ class Writer:
 def standalone(shared: Shared, graph: Graph, names: Sequence[str]) -> Body:
     """A graph that sees no enclosing one, and so measures its own free sizes."""
     writer = Writer(shared)
+    writer.outermost = graph
     types = [x.type for x in graph.inputs]
     shared.types.update(zip(names, types))
     writer.measure_sizes(names, types)

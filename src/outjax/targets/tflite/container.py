@@ -16,10 +16,11 @@ from ai_edge_litert import schema_py_generated as schema
 
 from outjax.files.signature import METADATA_KEY
 from outjax.files.storage import byte_chunks
-from outjax.ir import Data, Shape, sizes
-from outjax.ir.types import U8
+from outjax.ir import Data, Shape, Type, sizes
+from outjax.ir.types import I4, U8
+from outjax.passes.weights import packed
 from outjax.system.progress import progress
-from outjax.targets.tflite.model import RESOURCE, Operator, Subgraph, Tensor, all_subgraphs
+from outjax.targets.tflite.model import RESOURCE, Operator, Scaling, Subgraph, Tensor, all_subgraphs
 from outjax.targets.tflite.versions import version_of
 
 ALIGNMENT = 64  # LiteRT copies weights that are less aligned
@@ -28,6 +29,7 @@ _SMALL_ALIGNMENT = 16  # serves the many buffers that hold a shape or a scalar
 _READ_AHEAD = 16  # XNNPACK's kernels may read this far past a tensor
 _LENGTH = struct.Struct("<I")
 _SCHEMA_VERSION = 3
+_LAYER_WORDS = "FULLY_CONNECTED", "CONV", "EMBEDDING_LOOKUP", "GATHER"
 
 _ENUMS = {"padding": schema.Padding, "fused_activation_function": schema.ActivationFunctionType}
 _OPTION_TABLES = {
@@ -56,18 +58,26 @@ def _camel_case(name: str) -> str:
     return first + "".join(word.capitalize() for word in others)
 
 
+def _layer_of(tensor: Tensor) -> str:
+    """The result of a layer is named after it."""
+    operator = tensor.producer
+    is_layer = operator and any(word in operator.name for word in _LAYER_WORDS)
+    return f"{operator.source.label}/" if operator and operator.source and is_layer else ""
+
+
 class _Buffer(NamedTuple):
     data: Data
     dtype: np.dtype
 
     @property
     def nbytes(self) -> int:
-        return self.data.array.size * self.dtype.itemsize
+        size = self.data.array.size
+        return (size + 1) // 2 if self.dtype == I4 else size * self.dtype.itemsize
 
     def chunks(self) -> Iterator[Any]:
-        array = self.data.array
+        array = packed(self.data.array) if self.dtype == I4 else self.data.array
         for chunk in byte_chunks(array):
-            is_ready = array.dtype == self.dtype
+            is_ready = self.dtype in (array.dtype, I4)
             yield chunk if is_ready else np.frombuffer(chunk, array.dtype).astype(self.dtype)
 
 
@@ -122,7 +132,23 @@ class _Tables:
             self.builder.PrependUOffsetTRelative(position)
         return self.builder.EndVector()
 
-    def tensor(self, tensor: Tensor, name: str, default_sizes: Mapping[str, int]) -> int:
+    def quantization(self, scaling: Scaling | None, tensors: Mapping[Any, int]) -> int | None:
+        if scaling is None:
+            return None
+        parameters = schema.QuantizationParametersT(quantizedDimension=scaling.axis)
+        if scaling.block:
+            parameters.detailsType = schema.QuantizationDetails.BlockwiseQuantization
+            parameters.details = schema.BlockwiseQuantizationT(tensors[scaling], -1, scaling.block)
+            return parameters.Pack(self.builder)
+        if (key := ("scaling", scaling)) not in self._shared:
+            parameters.scale = scaling.scales.array.reshape(-1)
+            parameters.zeroPoint = np.full(len(parameters.scale), scaling.zero_point, np.int64)
+            self._shared[key] = parameters.Pack(self.builder)
+        return self._shared[key]
+
+    def tensor(
+        self, tensor: Tensor, name: str, default_sizes: Mapping[str, int], quantization: int | None
+    ) -> int:
         shape: Shape = tensor.shape
         signature = None
         if not sizes.is_static(shape):
@@ -134,6 +160,7 @@ class _Tables:
             Buffer=self.buffer_index(tensor.data, tensor.dtype),
             Name=self.builder.CreateString(name),
             ShapeSignature=signature,
+            Quantization=quantization,
             Type=_tensor_type(tensor.dtype),
             HasRank=True,
         )
@@ -171,11 +198,16 @@ class _Tables:
         used = (x for op in subgraph.operators for x in (*op.operands, *op.outputs))
         ordered = dict.fromkeys([*subgraph.inputs, *used, *subgraph.outputs])
         indices = self.tensors[subgraph] = {tensor: index for index, tensor in enumerate(ordered)}
+        # The scales of blocks are tensors too, which no operator reads.
+        blocks = dict.fromkeys(x.scaling for x in ordered if x.scaling and x.scaling.block)
+        places = {scaling: index for index, scaling in enumerate(blocks, len(ordered))}
+        scales = [Tensor(Type.of(x.scales.array), x.scales) for x in blocks]
         tensors = []
-        for tensor, index in indices.items():
+        for index, tensor in enumerate([*ordered, *scales]):
             # Quantisers need names that are unique in the whole file.
-            name = tensor.name or f"{self.subgraphs[subgraph]}/{index}"
-            tensors.append(self.tensor(tensor, name, subgraph.default_sizes))
+            name = tensor.name or f"{_layer_of(tensor)}{self.subgraphs[subgraph]}/{index}"
+            quantization = self.quantization(tensor.scaling, places)
+            tensors.append(self.tensor(tensor, name, subgraph.default_sizes, quantization))
         return self.table(
             "SubGraph",
             Tensors=self.vector(tensors),

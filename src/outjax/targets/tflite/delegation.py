@@ -30,11 +30,22 @@ _CONSTANT_OPERANDS: dict[str, tuple[int, ...]] = {
     "STRIDED_SLICE": (1, 2, 3),
     "TRANSPOSE_CONV": (0, 1, 3),
 }
+_ON_INTEGERS = {
+    *("ADD", "SUB", "MUL", "MEAN", "ELU", "LEAKY_RELU", "LOGISTIC", "TANH", "QUANTIZE"),
+    *("BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV"),
+    *("CONCATENATION", "PAD", "RESHAPE", "SLICE", "STRIDED_SLICE", "TRANSPOSE"),
+    *("DEQUANTIZE", "MAX_POOL_2D", "RESIZE_BILINEAR"),
+}
 
 
 def is_delegated(operator: Operator) -> bool:
     constants, operands = _CONSTANT_OPERANDS.get(operator.name), operator.operands
-    if constants is None or operator.outputs[0].dtype not in (F16, F32):
+    if any(x.scaling and not x.data for x in (*operands, *operator.outputs)):
+        constants = (constants or ()) if operator.name in _ON_INTEGERS else None
+        constants = () if operator.name == "DEQUANTIZE" else constants
+    elif operator.outputs[0].dtype not in (F16, F32):
+        return False
+    if constants is None:
         return False
     if any(len(x.shape) > MOST_AXES or 0 in x.shape for x in (*operands, *operator.outputs)):
         return False

@@ -2,12 +2,28 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from outjax.errors import Source
 from outjax.ir import Data, Shape, Type
+from outjax.ir.types import F32
+
+
+class Scaling(NamedTuple):
+    """What a quantised tensor's integers stand for: `scale * (code - zero_point)`."""
+
+    scales: Data  # one, one for each index of `axis`, or in float16 one for each block
+    zero_point: int
+    axis: int = 0
+    block: int = 0  # elements of the last axis that share a scale
+
+    @classmethod
+    def of(cls, scales: Any, zero_point: Any, axis: int = 0) -> "Scaling":
+        scales = np.asarray(scales, F32)
+        return cls(Data(scales.reshape(-1 if scales.size > 1 else ())), int(zero_point), axis)
+
 
 RESOURCE = np.dtype(object)  # the dtype of a variable's handle
 
@@ -18,6 +34,7 @@ class Tensor:
     data: Data | None = None  # converted to the tensor's dtype as it is written
     producer: "Operator | None" = None
     name: str = ""
+    scaling: Scaling | None = None
 
     @property
     def shape(self) -> Shape:
@@ -30,7 +47,8 @@ class Tensor:
     @property
     def is_constant(self) -> bool:
         """Also true of a constant that is unpacked when the file is loaded."""
-        return bool(self.data or (self.producer and self.producer.name == "DEQUANTIZE"))
+        is_unpacked = self.producer and self.producer.name == "DEQUANTIZE"
+        return bool(self.producer.operands[0].data if self.producer and is_unpacked else self.data)
 
 
 @dataclass(eq=False, slots=True)

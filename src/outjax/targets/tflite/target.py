@@ -16,15 +16,17 @@ from outjax.targets.tflite import runner
 from outjax.targets.tflite.delegation import delegation_notes
 from outjax.targets.tflite.model import Subgraph, all_subgraphs
 from outjax.targets.tflite.rules import RULES
+from outjax.targets.tflite.rules.quantized import ARITHMETIC
 from outjax.targets.tflite.variables import with_state_inside
 from outjax.targets.tflite.writer import write_entry
 
-BACKEND = Backend(RULES, FOR_INTERPRETERS, channels_last=True)
+BACKEND = Backend(RULES, FOR_INTERPRETERS, channels_last=True, arithmetic=ARITHMETIC)
 
 
 class TfliteTarget(Target):
     holds_several_functions = True
     holds_state = True
+    backend = BACKEND
 
     def __init__(self) -> None:
         require("ai_edge_litert.schema_py_generated", "tflite")

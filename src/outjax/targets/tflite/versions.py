@@ -3,25 +3,34 @@
 Runtimes refuse a version that they do not know, and delegates one newer than they implement.
 """
 
-from outjax.ir.types import BF16, BOOL, F16, F64, I8, I16, I32, I64, U16, U32
+from outjax.ir.types import BF16, BOOL, F16, F64, I4, I8, I16, I32, I64, U16, U32
 from outjax.targets.tflite.model import Operator
 
 _LOWEST = {"BROADCAST_TO": 2}
 
+_INT8_SINCE_2 = (
+    *("AVERAGE_POOL_2D", "MAX_POOL_2D", "BATCH_MATMUL", "MAXIMUM", "MINIMUM", "MEAN", "SUM"),
+    *("REDUCE_MAX", "GELU", "LOGISTIC", "LOG_SOFTMAX", "RELU", "RELU6", "SOFTMAX", "TANH"),
+)
+
 # The version that brought a dtype, among operands or results.
 _BY_DTYPE = {
+    **{name: {I8: 2} for name in _INT8_SINCE_2},
+    **{name: {I8: 3} for name in ("CONV_2D", "DEPTHWISE_CONV_2D")},
+    "EMBEDDING_LOOKUP": {I4: 4},
+    "FULLY_CONNECTED": {I8: 4},
     "ABS": {I32: 5},
-    "ADD": {I64: 4},
+    "ADD": {I8: 2, I64: 4},
     "ARG_MAX": {BOOL: 3},
     "BROADCAST_TO": {I8: 3, I16: 3},
     "CAST": {U32: 2, I8: 3, U16: 4, F16: 5, F64: 5, BF16: 7},
     "CONCATENATION": {I8: 2, I16: 3, U32: 4, F16: 6},
-    "DEQUANTIZE": {F16: 3},
+    "DEQUANTIZE": {I8: 2, F16: 3, I4: 6},
     "DYNAMIC_UPDATE_SLICE": {F16: 3, I16: 4},
     "FILL": {BOOL: 2, I8: 3, I16: 3, F16: 4},
     "GATHER": {I8: 2, BOOL: 3, I16: 4},
     "GATHER_ND": {I16: 3, BOOL: 5},
-    "MUL": {I64: 5, U32: 7},
+    "MUL": {I8: 3, I64: 5, U32: 7},
     "PAD": {I8: 2, I16: 3, BOOL: 5},
     "PADV2": {I8: 2, I16: 3, BOOL: 5},
     "REVERSE_V2": {BOOL: 2, I8: 3},
@@ -29,7 +38,7 @@ _BY_DTYPE = {
     "SIGN": {I32: 2},
     "SLICE": {I8: 2, I16: 4, U32: 6, F16: 8},
     "STRIDED_SLICE": {I8: 2, BOOL: 3, U32: 7},
-    "SUB": {I64: 4},
+    "SUB": {I8: 2, I64: 4},
     "TRANSPOSE": {I8: 2, BOOL: 3, I16: 5, F16: 9},
 }
 
@@ -54,6 +63,10 @@ def _by_feature(operator: Operator) -> int:
             return 6  # groups
         case "DEPTHWISE_CONV_2D" if options["dilation_h_factor"] * options["dilation_w_factor"] > 1:
             return 2
+        case "DEQUANTIZE" if operands[0].scaling and operands[0].scaling.scales.array.size > 1:
+            return 5
+        case "FULLY_CONNECTED" if options.get("asymmetric_quantize_inputs"):
+            return 12  # float inputs, and weights with a scale for each channel
         case "FULLY_CONNECTED" if options["keep_num_dims"]:
             return 5
         case "RESIZE_BILINEAR" | "RESIZE_NEAREST_NEIGHBOR":

@@ -5,16 +5,18 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from outjax import ops
 from outjax.errors import Source
-from outjax.ir import CONSTANT, PART, Data, Dim, Graph, Node, Shape, Type, sizes
+from outjax.ir import CONSTANT, INPUT, PART, Data, Dim, Graph, Node, Shape, Type, sizes
 from outjax.ir.types import I32, broadcast_shapes
 from outjax.passes.legalise.support import Support
-from outjax.targets.tflite.model import Operator, Subgraph, Tensor
+from outjax.targets.tflite.model import Operator, Scaling, Subgraph, Tensor
 
 # An array becomes a constant, and None an operand that is left out.
 Operand: TypeAlias = Node | Tensor | np.ndarray | np.generic | None
 
 SIZE = Type((1,), I32)
+_MOVE = ("RESHAPE", "TRANSPOSE", "SLICE")  # their result keeps a quantised operand's scaling
 _SIZE_ARITHMETIC = {
     "add": "ADD",
     "sub": "SUB",
@@ -24,6 +26,16 @@ _SIZE_ARITHMETIC = {
     "max": "MAXIMUM",
     "min": "MINIMUM",
 }
+
+
+def _scale_inputs(graph: Graph, tensors: Sequence[Tensor]) -> None:
+    """An integer input stands for floats if it is dequantised, at once or after being moved."""
+    for node in (x for x in graph.nodes if x.op is ops.dequantize and x.attrs["fused"]):
+        x, scale, zero_point = node.inputs
+        while x.op in (ops.reshape, ops.transpose):
+            x = x.inputs[0]
+        if x.op is INPUT:
+            tensors[graph.inputs.index(x)].scaling = Scaling.of(scale.array, zero_point.array)
 
 
 class Writer:
@@ -36,6 +48,7 @@ class Writer:
     def __init__(self, graph: Graph, support: Support, default_sizes: dict[str, int]) -> None:
         self.graph, self.support, self.default_sizes = graph, support, default_sizes
         self.inputs = [Tensor(node.type) for node in graph.inputs]
+        _scale_inputs(graph, self.inputs)
         self.variables: dict[str, Tensor] = {}
         self.source: Source | None = None
         self._results = {node: [tensor] for node, tensor in zip(graph.inputs, self.inputs)}
@@ -57,11 +70,14 @@ class Writer:
     def multiple(
         self, name: str, /, operands: Iterable[Operand], results: Sequence[Type], **options: Any
     ) -> Sequence[Tensor]:
-        """Write a builtin that has any number of results."""
+        """Write a builtin that has any number of results. The option `scaling` is theirs."""
         inputs = tuple(None if x is None else self.tensor(x) for x in operands)
         key = (name, inputs, tuple(results), *options.items())
         if key not in self._operators:
+            scaling = options.pop("scaling", None)
             operator = self._add(key, name, inputs, results, options)
+            for y in operator.outputs if scaling else ():
+                y.scaling = scaling
             self._origins[operator] = self._node
         return self._operators[key].outputs
 
@@ -69,7 +85,8 @@ class Writer:
         self, key: Any, name: str, inputs: Sequence[Any], results: Sequence[Type], options: dict
     ) -> Operator:
         operator = self._operators[key] = Operator(name, inputs, (), options, self.source)
-        operator.outputs = [Tensor(result, producer=operator) for result in results]
+        scaling = inputs[0].scaling if name in _MOVE and inputs[0] else None
+        operator.outputs = [Tensor(type, producer=operator, scaling=scaling) for type in results]
         return operator
 
     def builtin(

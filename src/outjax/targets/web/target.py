@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from outjax.codegen import Generator
+from outjax.codegen.machine import WASM
 from outjax.errors import UsageError
 from outjax.files.description import entry_points
 from outjax.targets.protocol import Function, Target, Written
@@ -35,6 +37,7 @@ class WebTarget(Target):
             raise UsageError(f'runtime={runtime!r} should be "npm", "cdn", "none" or a folder.')
         self._runtime = runtime
         self._module = ModuleTarget()
+        self.backend = Generator(WASM).backend
         self._on_webgpu: dict[str, OnWebgpu] = {}
 
     def write(self, functions: Sequence[Function], path: Path) -> Written:

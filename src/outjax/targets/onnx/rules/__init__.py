@@ -11,12 +11,14 @@ from outjax.targets.onnx.rules import (
     images,
     indexing,
     layers,
+    quantized,
     reductions,
     shapes,
 )
 from outjax.targets.onnx.rules.table import BITCAST_OPSET, RULES, SINCE_OPSET
 
 _RULE_MODULES = (attention, control, elementwise, images, indexing, layers, reductions, shapes)
+ARITHMETIC = quantized.ARITHMETIC
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from outjax import ops
 from outjax.frontend import expand
 from outjax.ir import Builder, Node
 from outjax.ir.sizes import is_static
-from outjax.ir.types import F32
+from outjax.ir.types import F16, F32
 from outjax.ops.declare import core_op
 from outjax.ops.products import SWALLOWING_FILL, score_offsets
 from outjax.passes.legalise.support import dtypes, requires
@@ -20,7 +20,7 @@ from outjax.targets.onnx.writer import Writer
 
 _SWAP_HEADS = (0, 2, 1, 3)
 # The kernel gives zeros for a row masked with the lowest float, where JAX gives the mean.
-_LOWEST_OFFSET = -3e38
+_LOWEST_OFFSETS = {F32: -3e38, F16: -6e4}
 
 
 def _result(q: Any, k: Any, v: Any, *_: Any, heads: tuple[int, int], **__: Any) -> Any:
@@ -31,7 +31,7 @@ def _result(q: Any, k: Any, v: Any, *_: Any, heads: tuple[int, int], **__: Any) 
 @core_op(_result)
 def onnx_attention(*operands: Array, heads: tuple[int, int], scale: float, causal: bool) -> Array:
     """`q`, `k`, `v` as for `attention` or as `[batch, length, heads * depth]`; any offsets."""
-    q, k, v, bias = (*operands, jnp.zeros((), F32))[:4]
+    q, k, v, bias = (*operands, jnp.zeros((), operands[0].dtype))[:4]
     is_packed = q.ndim == 3
     if is_packed:
         counts = (heads[0], heads[1], heads[1])
@@ -43,14 +43,15 @@ def onnx_attention(*operands: Array, heads: tuple[int, int], scale: float, causa
 def _offsets(
     bias: Array, mask: Array, *, square: tuple, fill: float, causal: bool, biased: bool
 ) -> Array:
+    lowest = _LOWEST_OFFSETS[bias.dtype]
     if not biased and fill > -math.inf:
-        offsets, _ = score_offsets(bias, mask, square, max(fill, _LOWEST_OFFSET), causal)
+        offsets, _ = score_offsets(bias, mask, square, max(fill, lowest), causal)
     else:
         offsets, _ = score_offsets(bias, mask, square, fill, causal)
         # Halving the lowest ones keeps them apart from each other, and from -inf.
-        offsets = jnp.atleast_1d(jnp.maximum(offsets, offsets * 0.5 + _LOWEST_OFFSET / 30))
+        offsets = jnp.atleast_1d(jnp.maximum(offsets, offsets * 0.5 + lowest / 30))
         # A row of nothing but -inf is NaN in JAX, and -inf times 0 makes it so here.
-        offsets = jnp.maximum(offsets, _LOWEST_OFFSET) + offsets.max(-1, keepdims=True) * 0
+        offsets = jnp.maximum(offsets, lowest) + offsets.max(-1, keepdims=True) * 0
     return jnp.broadcast_to(offsets, offsets.shape[:-2] + square)
 
 
@@ -60,7 +61,9 @@ def _fits_kernel(node: Node) -> bool:
     return fixed and (node.attrs["fill"] <= SWALLOWING_FILL or not is_masked)
 
 
-@SINCE_OPSET[23].rewrites(ops.attention, when=dtypes(F32) & requires("fixed heads", _fits_kernel))
+@SINCE_OPSET[23].rewrites(
+    ops.attention, when=dtypes(F16, F32) & requires("fixed heads", _fits_kernel)
+)
 def _rewrite_attention(b: Builder, node: Node) -> Node:
     q, k, v, bias, mask = node.inputs
     square, causal = (q.shape[2], k.shape[2]), node.attrs["causal"]

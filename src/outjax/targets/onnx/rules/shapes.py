@@ -8,7 +8,7 @@ from jax import Array, core
 from outjax import ops
 from outjax.ir import Builder, Node, Shape, Trait
 from outjax.ir.sizes import is_static, is_symbolic, surely_le
-from outjax.ir.types import BOOL, F32, I8, I32, I64, U8, U32, U64
+from outjax.ir.types import BOOL, F16, F32, I8, I32, I64, U8, U32, U64
 from outjax.ops.declare import core_op
 from outjax.ops.shapes import slice_limits
 from outjax.passes.analysis import may_be_empty
@@ -81,7 +81,7 @@ def _emit_broadcast(out: Writer, node: Node) -> str:
     kept = x.shape or (1,) * node.rank
     shape = out.ints(1 if old == new else new for old, new in zip(kept, node.shape))
     # Some 16-bit kernels are missing, and the legaliser's cast would move ahead of the broadcast.
-    if x.dtype.itemsize == 2:
+    if x.dtype.itemsize == 2 and x.dtype != F16:
         return out.cast(out("Expand", out.cast(x, F32), shape), x.dtype)
     return out("Expand", x, shape)
 

@@ -8,6 +8,7 @@ from outjax.targets.tflite.rules import (  # noqa: F401 - each module adds its r
     images,
     indexing,
     products,
+    quantized,
     reductions,
     scans,
     shapes,

@@ -1,5 +1,7 @@
 """Weights in the form that XNNPACK packs once, when the file is loaded."""
 
+from typing import Any
+
 import numpy as np
 
 from outjax import ops
@@ -7,12 +9,16 @@ from outjax.ir import Data, Node, Type
 from outjax.ir.types import BF16, F16, F32
 from outjax.passes.legalise.support import requires
 from outjax.passes.matching import constant_of
+from outjax.passes.weights import Quantized
 from outjax.targets.tflite.model import Tensor
+from outjax.targets.tflite.rules.codes import decoded
 from outjax.targets.tflite.writer import Writer
 
 
-def weights_of(node: Node) -> np.ndarray | None:
-    """The array behind a constant, also one that is broadcast or in half precision."""
+def weights_of(node: Node) -> Any:
+    """The array behind a constant, also one that is broadcast, in half precision or `Quantized`."""
+    if node.op is ops.dequantize:
+        return Quantized.of(node)
     is_widened = node.op is ops.convert and node.data_dtype in (F16, BF16) and node.dtype == F32
     return constant_of(node.inputs[0] if is_widened else node)
 
@@ -20,7 +26,9 @@ def weights_of(node: Node) -> np.ndarray | None:
 constant_weights = requires("constant weights", lambda n: weights_of(n.inputs[1]) is not None)
 
 
-def as_float32(out: Writer, weights: np.ndarray) -> Tensor:
+def as_float32(out: Writer, weights: np.ndarray | Quantized) -> Tensor:
+    if isinstance(weights, Quantized):
+        return decoded(out, weights)
     result = Type(weights.shape, F32)
     if weights.dtype == F16:
         return out.builtin("DEQUANTIZE", [weights], result)

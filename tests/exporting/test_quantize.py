@@ -8,9 +8,11 @@ from ai_edge_litert import schema_py_generated as schema
 import outjax
 from benchmarks.runners import run_file
 from outjax.errors import UsageError
-from outjax.exporting.quantize import onnx_file, tflite_file, tflite_saving
 from outjax.system.isolation import isolated
+from outjax.targets.onnx import model as onnx_model
+from outjax.targets.tflite import container
 from outjax.targets.tflite.runner import Runner
+from tests.exporting.narrow import MODELS, cnn, conv, reused_weight, samples_of, weight
 from tests.support import assert_same, normal
 
 formats = pytest.mark.parametrize("format", ["onnx", "tflite"])
@@ -19,65 +21,10 @@ MODES = {"float16": (2e-3, 1.9), "int8": (0.03, 3.4), "calibrated": (0.08, 3.3)}
 modes = pytest.mark.parametrize("mode", MODES)
 
 
-def weight(*shape, seed=0):
-    return jnp.asarray(normal(*shape, seed=seed) / np.sqrt(np.prod(shape[:-1]), dtype=np.float32))
-
-
-def conv(x, kernel, **options):
-    layout = "NHWC", "HWIO", "NHWC"
-    return jax.lax.conv_general_dilated(
-        x, kernel, (1, 1), "SAME", dimension_numbers=layout, **options
-    )
-
-
-def cnn(x):
-    x = jax.nn.relu(conv(x, weight(3, 3, 16, 64)) + normal(64))
-    x = jax.lax.reduce_window(
-        x, -jnp.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), ((0, 0), (1, 1), (1, 1), (0, 0))
-    )
-    x = x + conv(x, weight(5, 5, 1, 64), feature_group_count=64)
-    x = jax.lax.conv_transpose(x, weight(4, 4, 64, 64), (2, 2), "SAME") + normal(64, seed=1)
-    return jnp.mean(jax.nn.relu(x), (1, 2)) @ weight(64, 256) + normal(256) / 10
-
-
-def looped_layers(x):
-    layers = weight(12, 96, 96) * 12**0.5
-
-    def layer(state):
-        i, x = state
-        return i + 1, x + jnp.tanh(x @ layers[i]) / 4
-
-    return jax.lax.while_loop(lambda s: (s[0] < 12) & (s[1].max() < 100), layer, (0, x))[1]
-
-
-def masked_attention(x):
-    x = (x - x.mean(-1, keepdims=True)) * jax.lax.rsqrt(x.var(-1, keepdims=True) + 1e-6)
-    q, k, v = (x @ weight(192, 192, seed=seed) for seed in range(3))
-    scores = jnp.where(np.tri(32, dtype=bool), q @ k.T / 14, -jnp.inf)
-    return x + jax.nn.softmax(scores) @ v
-
-
-def reused_weight(x):
-    w = weight(256, 256)
-    return jnp.tanh(x @ w) @ w
-
-
-MODELS = {
-    cnn: (2, 12, 12, 16),
-    looped_layers: (4, 96),
-    masked_attention: (32, 192),
-    reused_weight: (4, 256),
-}
-
-
 def options_for(mode, samples):
     if mode == "calibrated":
         return {"quantize": "int8", "calibration": samples}
     return {"quantize": mode}
-
-
-def samples_of(shape):
-    return [(normal(*shape, seed=seed),) for seed in range(1, 17)]
 
 
 def relative_error(actual, expected):
@@ -208,9 +155,8 @@ def test_the_same_input_gives_the_same_bytes(mode, format, tmp_path):
 
 def test_weights_past_protobufs_limit_go_to_external_data(tmp_path, monkeypatch):
     path, x = tmp_path / "model.onnx", normal(4, 256)
-    outjax.export(reused_weight, x, path)
-    monkeypatch.setattr(onnx_file, "_LARGEST_INLINE", 0)
-    onnx_file.rewrite(path, "float16", {})
+    monkeypatch.setattr(onnx_model, "LARGEST_EMBEDDED_BYTES", 0)
+    outjax.export(reused_weight, x, path, quantize="float16")
     onnx.checker.check_model(path)
     assert path.stat().st_size < 10_000 < (tmp_path / "model.onnx.data").stat().st_size
     assert error_of(path, reused_weight, x) < MODES["float16"][0]
@@ -218,9 +164,8 @@ def test_weights_past_protobufs_limit_go_to_external_data(tmp_path, monkeypatch)
 
 def test_weights_past_the_flatbuffers_limit_go_to_aligned_offsets(tmp_path, monkeypatch):
     path, x = tmp_path / "model.tflite", normal(4, 256)
-    outjax.export(reused_weight, x, path)
-    monkeypatch.setattr(tflite_saving, "_LARGEST_INLINE", 0)
-    tflite_file.rewrite(path, "int8", {})
+    monkeypatch.setattr(container, "LARGEST_FLATBUFFER", 30_000)
+    outjax.export(reused_weight, x, path, quantize="int8")
     buffers = schema.ModelT.InitFromPackedBuf(path.read_bytes()).buffers
     assert {buffer.offset % 64 for buffer in buffers if buffer.offset} == {0}
     assert error_of(path, reused_weight, x) < MODES["int8"][0]
@@ -229,7 +174,7 @@ def test_weights_past_the_flatbuffers_limit_go_to_aligned_offsets(tmp_path, monk
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("m.onnx", {"quantize": "int4"}, "not 'int4'"),
+        ("m.onnx", {"quantize": "int2"}, "not 'int2'"),
         ("m.onnx", {"quantize": True}, "not True"),
         ("m.onnx", {"calibration": [(normal(4, 256),)]}, 'needs quantize="int8"'),
         ("m.onnx", {"quantize": "float16", "calibration": []}, 'needs quantize="int8"'),
