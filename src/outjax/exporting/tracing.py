@@ -12,12 +12,12 @@ import numpy as np
 
 from outjax.errors import UsageError
 from outjax.files.signature import MAIN, Port, Signature, StateVariable
-from outjax.frontend import boundary, import_jaxpr, keras_models
+from outjax.frontend import boundary, compat, import_jaxpr, keras_models
 from outjax.frontend.boundary import Leaf
 from outjax.frontend.gradients import pull_back, replaced
 from outjax.frontend.mistakes import explained, faults_explained
 from outjax.frontend.shapes import one_for_each, resolve_shapes, specs_by_leaf
-from outjax.frontend.state import Model, Variable, holds_state
+from outjax.frontend.state import Model, Variable, holds_state, refuse_writes, without_hijax
 from outjax.ir import Graph, Type, sizes
 from outjax.ir.builder import collector_paused
 from outjax.ir.types import is_float
@@ -84,7 +84,7 @@ class Tracer:
         self._given = given = as_arguments(args)
         # With `state`, an argument that is a model or its state is closed over.
         self._positions = [n for n, x in enumerate(given) if not (has_state and holds_state(x))]
-        self._args = args = tuple(given[n] for n in self._positions)
+        self._args = args = jax.tree.map(without_hijax, tuple(given[n] for n in self._positions))
         if len(args) < len(given):
             specs = one_for_each(shapes, given)
             shapes = tuple(specs[n] for n in self._positions)
@@ -95,6 +95,8 @@ class Tracer:
         derived = keras_models.input_names(fn, args) or derived
         self._names = names = boundary.choose_names(derived, input_names, "input_names")
         values = jax.tree.leaves(args)
+        self._refs = {n: names[n] for n, x in enumerate(values) if isinstance(x, jax.Ref)}
+        values = [x[...] if n in self._refs else x for n, x in enumerate(values)]
         leaves = [Leaf.of(value, f"The argument {name}") for value, name in zip(values, names)]
         resolved, variables = resolve_shapes(
             names, specs_by_leaf(shapes, args), [leaf.shape for leaf in leaves], constraints
@@ -111,9 +113,14 @@ class Tracer:
         self._traces: dict[tuple, Traced] = {}
 
     def _apply(self, arrays: Sequence[Any]) -> Any:
-        values = map(Leaf.unpack, self._leaves, arrays)
+        values = list(map(Leaf.unpack, self._leaves, arrays))
+        values = [jax.new_ref(x) if n in self._refs else x for n, x in enumerate(values)]
         args = jax.tree.unflatten(jax.tree.structure(self._args), values)
-        return keras_models.call(self._fn, replaced(self._given, self._positions, args))
+        given = replaced(self._given, self._positions, args)
+        call = functools.partial(keras_models.call, self._fn, given)
+        if self._refs:
+            refuse_writes(call, list(self._refs.values()))
+        return call()
 
     def trace(self, model: Model, state: Sequence[Variable]) -> Traced:
         leaves = [variable.leaf_type() for variable in state]
@@ -139,6 +146,12 @@ class Tracer:
         jaxpr = _jaxpr_of(call, [leaf.type for leaf in (*self._leaves, *leaves)])
         if model.note_refs(jaxpr):
             return self._trace(model, state, leaves)
+        lost = next((name for name, x in zip(self._names, self._leaves) if x.loses_sharding), None)
+        if lost and any(eqn.primitive.name == "shard_map" for eqn in compat.equations(jaxpr)):
+            raise UsageError(
+                f"{lost} is sharded along a free size, which must divide among the devices.\n"
+                '  Give it as a multiple, as in shapes="4*b, ...".'
+            )
         return Traced(call, jaxpr, _imported(jaxpr), *seen[0])
 
     def remembers(self, model: Model) -> bool:

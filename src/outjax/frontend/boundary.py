@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -27,16 +28,17 @@ class Leaf:
     shape: Shape
     dtype: Any
     weak: bool = False
+    sharding: Any = None  # over explicit axes of a mesh, which makes it part of the type
 
     @classmethod
     def of(cls, value: Any, name: str) -> "Leaf":
         if isinstance(value, jax.ShapeDtypeStruct):
             dtype = jax.dtypes.canonicalize_dtype(value.dtype, allow_extended_dtype=True)
-            leaf = cls(tuple(value.shape), dtype)
+            leaf = cls(tuple(value.shape), dtype, sharding=_explicit_sharding(value))
         else:
             try:
                 aval = jax.typeof(_in_native_byte_order(value))
-                leaf = cls(tuple(aval.shape), aval.dtype, aval.weak_type)
+                leaf = cls(tuple(aval.shape), aval.dtype, aval.weak_type, _explicit_sharding(value))
             except (TypeError, OverflowError, AttributeError):
                 raise UsageError(
                     f"{name} is a {type(value).__name__} that JAX cannot take as an array.\n"
@@ -66,7 +68,18 @@ class Leaf:
         shape = tuple(str(n) if is_symbolic(n) else int(n) for n in self.type.shape)
         return Port(name, shape, self.type.dtype.name, self.kind)
 
+    @property
+    def loses_sharding(self) -> bool:
+        """Whether a free size need not divide among its devices."""
+        if self.sharding is None:
+            return False
+        cuts = (jax.tree.leaves(names) for names in self.sharding.spec.partitions)
+        counts = (math.prod(self.sharding.mesh.shape[name] for name in names) for names in cuts)
+        return any(size % count != 0 for size, count in zip(self.shape, counts))
+
     def unpack(self, array: Any) -> Any:
+        if self.sharding is not None and not self.loses_sharding:
+            array = jax.sharding.reshard(array, self.sharding)
         if self.kind == "key":
             return jax.random.wrap_key_data(array, impl="threefry2x32")
         if self.kind == "complex":
@@ -82,6 +95,16 @@ class Leaf:
 
     def example(self, value: Any) -> np.ndarray:
         return np.asarray(self.pack(value)).astype(self.type.dtype, copy=False)
+
+
+def _explicit_sharding(value: Any) -> Any:
+    if isinstance(value, jax.core.Tracer) or not isinstance(
+        value, jax.Array | jax.ShapeDtypeStruct
+    ):
+        return None
+    sharding = value.sharding
+    is_explicit = isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes
+    return sharding.update(spec=jax.typeof(value).sharding.spec) if is_explicit else None
 
 
 def _in_native_byte_order(value: Any) -> Any:

@@ -59,16 +59,6 @@ def _import_custom_linear_solve(
     return b.call(jaxprs.solve, [*consts, *operands[sum(const_lengths) :]])
 
 
-@rule("shard_map", keys=True)
-def _import_shard_map(b: Importer, *operands: Node, mesh: Any, jaxpr: Any, **_: Any) -> list[Node]:
-    if mesh.size > 1:
-        raise Refusal(
-            "shard_map runs a program on each of several devices, which one file cannot do.",
-            "Export the same computation written for whole arrays.",
-        )
-    return b.call(jaxpr, operands)
-
-
 @rule("composite", keys=True)
 def _import_composite(
     b: Importer, *operands: Node, name: str, attributes: Any, version: int, **params: Any

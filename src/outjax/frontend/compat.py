@@ -1,5 +1,6 @@
 """Access to JAX that depends on its version."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
@@ -42,15 +43,39 @@ def expand_hi_primitive(params: Mapping[str, Any], *arrays: Any) -> list[Any]:
 
 
 def without_refs(jaxpr: Any) -> Any:
-    """The jaxpr with its own mutable references turned into values."""
-    if not any(eqn.primitive.name in ("new_ref", "empty_ref") for eqn in jaxpr.eqns):
+    """The jaxpr with its own mutable references, and any hijax types, turned into arrays."""
+    inner = open_jaxpr(jaxpr)[0]
+    values = itertools.chain(inner.constvars, *(eqn.outvars for eqn in inner.eqns))
+    has_refs = any(eqn.primitive.name in ("new_ref", "empty_ref") for eqn in inner.eqns)
+    if inner.is_high and (has_refs or any(var.aval.is_high for var in values)):
+        return without_refs(private.lower_jaxpr(jaxpr))
+    if not has_refs:
         return jaxpr
-    if getattr(jaxpr, "is_high", False):
-        jaxpr = private.lower_jaxpr(jaxpr)
     try:
         return private.discharge_state(jaxpr)
     except TypeError:  # older releases take and give open jaxprs
         return core.ClosedJaxpr(*private.discharge_state(*open_jaxpr(jaxpr)))
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Those of inner jaxprs too. One that is called several times is visited once."""
+    pending, seen = [jaxpr], set()
+    while pending:
+        for eqn in open_jaxpr(pending.pop())[0].eqns:
+            yield eqn
+            inner = {id(x): x for x in core.jaxprs_in_params(eqn.params) if id(x) not in seen}
+            seen.update(inner)
+            pending += inner.values()
+
+
+def runs_on_the_cpu(eqn: Any) -> bool:
+    match eqn.primitive.name:
+        case "pallas_call":
+            return eqn.params["interpret"] is True
+        case "shard_map":
+            mesh = eqn.params["mesh"]
+            return isinstance(mesh, jax.sharding.Mesh) or mesh.size == jax.sharding.get_mesh().size
+    return eqn.primitive.name not in ("ragged_all_to_all", "pbroadcast")
 
 
 def frames(eqn: Any) -> Iterator[tuple[CodeType, int]]:

@@ -5,11 +5,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from jax import Array
 from jax.extend.core import Primitive
 
 from outjax.errors import UsageError
-from outjax.frontend import importer, private
+from outjax.frontend import importer, pallas, private
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -63,15 +62,9 @@ def _lowered_function(primitive: Primitive) -> Callable[..., Any] | None:
     return _BEHIND_DEVICES.get(primitive.name)
 
 
-def _pallas_call(*arrays: Array, interpret: Any, **params: Any) -> list[Array]:
-    if interpret is not True:
-        raise NotImplementedError("A Pallas kernel is JAX code only with interpret=True.")
-    return private.interpret_pallas(*arrays, **params)
-
-
 # Lowerings that deal with devices first, and then trace one of these.
 _BEHIND_DEVICES: dict[str, Callable[..., Any]] = {
-    "pallas_call": _pallas_call,
+    **pallas.DEFINITIONS,
     "ragged_dot_general": lambda *arrays, **params: private.ragged_dot(*arrays, **params),
     "random_gamma": lambda key, a, *, log_space, **_: private.gamma(
         key, a, log_space=log_space, use_vmap=True

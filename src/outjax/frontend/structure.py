@@ -1,14 +1,16 @@
 """Rules for primitives that rearrange arrays, or leave them as they are."""
 
+import math
 from typing import Any
 
-from jax import Array, core, lax
+from jax import Array, core
 
 from outjax import ops
-from outjax.frontend.importer import Importer, jax_rule, rule
+from outjax.frontend.importer import Importer, expand, jax_rule, rule
 from outjax.ir import Dim, Node, Shape
-from outjax.ir.sizes import surely_le
+from outjax.ir.sizes import is_symbolic, surely_le
 from outjax.ir.types import I32
+from outjax.ops.definitions.axes import as_index, positions
 from outjax.ops.shapes import Axes
 
 
@@ -16,6 +18,7 @@ from outjax.ops.shapes import Axes
     *("copy", "copy_p", "stop_gradient", "name", "optimization_barrier", "stage", "tie"),
     *("device_put", "sharding_constraint", "reshard", "mesh_cast", "layout_constraint", "relayout"),
     *("pvary", "with_memory_space_constraint", "random_wrap", "random_unwrap", "random_clone"),
+    *("preduced", "vary_unreduced_cast", "vary_unreduced_cast_p", "reduced_vary_cast"),
     keys=True,
 )
 def _import_copy(b: Importer, *operands: Node, **_: Any) -> list[Node]:
@@ -60,12 +63,22 @@ def _import_iota(b: Importer, *, dimension: int, **_: Any) -> Node:
     return _broadcast_in_dim(b, b(ops.convert, counting, dtype=result.dtype), (dimension,))
 
 
+def _every_nth(x: Array, *, axis: int, start: Dim, count: Dim, stride: Dim) -> Array:
+    return ops.lookup(x, as_index(start) + positions(count) * as_index(stride), axis=axis)
+
+
 @rule("slice")
 def _import_slice(
     b: Importer, x: Node, *, start_indices: Shape, strides: Axes | None, **_: Any
 ) -> Node:
     sizes, strides = b.results[0].shape, strides or (1,) * x.rank
-    return b(ops.strided_slice, x, starts=start_indices, sizes=sizes, strides=strides)
+    starts, steps = list(start_indices), list(strides)
+    for axis, stride in enumerate(strides):
+        if is_symbolic(stride):
+            attrs = {"start": starts[axis], "count": sizes[axis], "stride": stride}
+            [x] = expand(b, _every_nth, x, axis=axis, **attrs)
+            starts[axis], steps[axis] = 0, 1
+    return b(ops.strided_slice, x, starts=tuple(starts), sizes=sizes, strides=tuple(steps))
 
 
 @rule("split", "unstack")
@@ -106,13 +119,14 @@ def _import_rev(b: Importer, x: Node, *, dimensions: Axes) -> Node:
     return b(ops.reverse, x, axes=tuple(sorted(dimensions)))
 
 
-def _interleave(x: Array, value: Array, axis: int, gap: int) -> Array:
-    length = x.shape[axis]
-    columns = lax.collapse(x, axis + 1) if axis + 1 < x.ndim else x[..., None]
-    columns = columns.reshape(lax.collapse(x, 0, axis + 1).shape[0], 1, columns.shape[-1])
+def _interleave(x: Array, value: Array, axis: int, gap: Dim) -> Array:
+    """In ops, since JAX cannot tell that a product of free sizes is not negative."""
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    columns = ops.reshape(x, shape=(math.prod(before) * length, 1, math.prod(after)))
     dilated = ops.pad(columns, value, padding=((0, 0), (0, gap), (0, 0)))
-    dilated = dilated.reshape(*x.shape[:axis], length * (gap + 1), *x.shape[axis + 1 :])
-    return lax.slice_in_dim(dilated, 0, core.max_dim(0, length * (gap + 1) - gap), axis=axis)
+    dilated = ops.reshape(dilated, shape=(*before, length * (gap + 1), *after))
+    sizes = (*before, core.max_dim(0, length * (gap + 1) - gap), *after)
+    return ops.strided_slice(dilated, starts=(0,) * x.ndim, sizes=sizes, strides=(1,) * x.ndim)
 
 
 @jax_rule("pad")
@@ -120,7 +134,7 @@ def _import_pad(
     x: Array, value: Array, *, padding_config: tuple[tuple[Dim, Dim, int], ...]
 ) -> Array:
     for axis, (_, _, gap) in enumerate(padding_config):
-        x = _interleave(x, value, axis, gap) if gap else x
+        x = _interleave(x, value, axis, gap) if gap != 0 else x
     edges = [(low, high) for low, high, _ in padding_config]
     added = tuple((core.max_dim(low, 0), core.max_dim(high, 0)) for low, high in edges)
     starts = tuple(0 if surely_le(0, low) else core.max_dim(-low, 0) for low, _ in edges)

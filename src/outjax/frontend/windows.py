@@ -12,9 +12,9 @@ from outjax import ops
 from outjax.frontend.arithmetic import accumulation_dtype, cast
 from outjax.frontend.importer import Importer, expand, plain, rule
 from outjax.ir import Node, Shape
-from outjax.ir.sizes import surely_le
+from outjax.ir.sizes import is_static, surely_le
 from outjax.ir.types import is_float
-from outjax.ops.images import image_shape, space_of, window_taps
+from outjax.ops.images import conv_by_products, image_shape, space_of, unfold, window_taps
 from outjax.ops.shapes import Axes, Padding
 
 
@@ -37,23 +37,27 @@ def _convolution(
     last = layouts[0][1] == x.ndim - 1
     x_order, kernel_order, y_order = (image_shape(n, c, space, last) for n, c, *space in layouts)
     x, kernel, zero = x.transpose(x_order), kernel.transpose(kernel_order), jnp.zeros((), x.dtype)
-    if batch_groups > 1:
+    if batch_groups != 1:
         channel_axis = x.ndim - 1 if last else 1
-        x = jnp.moveaxis(x.reshape(batch_groups, -1, *x.shape[1:]), 0, channel_axis)
+        x = x.reshape(batch_groups, x.shape[0] // batch_groups, *x.shape[1:])
+        x = jnp.moveaxis(x, 0, channel_axis)
         x, groups = lax.collapse(x, channel_axis, channel_axis + 2), batch_groups
     attrs = {"dilation": dilation, "groups": groups, "channels_last": last}
-    if any(step > 1 for step in input_dilation):
+    # No runtime's operator takes these as operands.
+    is_fixed = is_static((*strides, *input_dilation, *dilation, groups))
+    if is_fixed and any(step > 1 for step in input_dilation):
         reach = [(size - 1) * step for size, step in zip(space_of(kernel.shape, last), dilation)]
         crop = tuple((r - low, r - high) for r, (low, high) in zip(reach, padding))
         kernel = lax.rev(kernel, space_of(range(x.ndim), last))
         y = ops.conv_transpose(x, kernel, zero, strides=input_dilation, crop=crop, **attrs)
         y = lax.slice(y, (0,) * y.ndim, y.shape, image_shape(1, 1, strides, last))
     else:
-        if not _never_negative(padding):
-            edges = [(low, high, 0) for low, high in padding]
+        if not _never_negative(padding) or any(step != 1 for step in input_dilation):
+            edges = [(low, high, step - 1) for (low, high), step in zip(padding, input_dilation)]
             x = lax.pad(x, zero, image_shape((0, 0, 0), (0, 0, 0), edges, last))
             padding = ((0, 0),) * len(padding)
-        y = ops.conv(x, kernel, zero, strides=strides, padding=padding, **attrs)
+        convolve = ops.conv if is_fixed else conv_by_products
+        y = convolve(x, kernel, zero, strides=strides, padding=padding, **attrs)
     return y.transpose(np.argsort(y_order))
 
 
@@ -118,10 +122,16 @@ def _windowed(
     input_dilation: Axes,
     dilation: Axes,
 ) -> Array:
-    if not is_float(x.dtype) or not _never_negative(padding) or any(s > 1 for s in input_dilation):
+    free = [n for n in range(x.ndim) if not is_static((window[n], strides[n], dilation[n]))]
+    pads_itself = is_float(x.dtype) and not free and _never_negative(padding)
+    if not pads_itself or any(step != 1 for step in input_dilation):
         edges = [(low, high, step - 1) for (low, high), step in zip(padding, input_dilation)]
         x = lax.pad(x, jnp.asarray(_neutral(combine, x.dtype), x.dtype), edges)
         padding = ((0, 0),) * x.ndim
+    for n in free:
+        x = unfold(x, n, window[n], strides[n], dilation[n])
+        x = getattr(jnp, combine)(x, n + 1).astype(x.dtype)
+        window, strides, dilation = ((*v[:n], 1, *v[n + 1 :]) for v in (window, strides, dilation))
     moving = [n for n in range(x.ndim) if (window[n], strides[n], padding[n]) != (1, 1, (0, 0))]
     if all((window[n], padding[n]) == (x.shape[n], (0, 0)) for n in moving):
         return getattr(jnp, combine)(x, moving, keepdims=True).astype(x.dtype)

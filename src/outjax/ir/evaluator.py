@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from outjax.ir import sizes
 from outjax.ir.graph import CONSTANT, PART, Graph, Node
@@ -14,9 +15,12 @@ def evaluate(graph: Graph, arguments: Sequence[Any], *, staged: bool = False) ->
 
     Definitions pass `staged`, so that the ops of a region stay whole when it is traced again.
     """
-    if not staged and graph.size_variables:
+    if not staged and graph.size_variables and all(sizes.is_static(np.shape(x)) for x in arguments):
         shapes = [node.shape for node in graph.inputs]
-        graph = specialise(graph, sizes.bind(shapes, lambda i, axis: arguments[i].shape[axis]))
+        variables = sizes.bind(shapes, lambda i, axis: arguments[i].shape[axis])
+        # Otherwise it is a region, traced while its caller's sizes are still free.
+        if variables.keys() >= set(graph.size_variables):
+            graph = specialise(graph, variables)
     values = dict(zip(graph.inputs, map(jnp.asarray, arguments), strict=True))
     for node in graph.nodes:
         function = node.op if staged and node.op not in (CONSTANT, PART) else node.op.compute

@@ -52,7 +52,7 @@ def scan(*operands: Array, body: Graph, length: Dim, carries: int, sequences: in
         return results[:carries], results[carries:]
 
     items = list(operands[carries : carries + sequences])
-    state, stacks = lax.scan(step, list(operands[:carries]), items, length)
+    state, stacks = lax.scan(step, list(operands[:carries]), items, None if items else length)
     return [*state, *stacks]
 
 

@@ -17,8 +17,11 @@ import numpy as np
 from jax import Array, core, lax
 
 from outjax.ir import Dim, Shape, Trait, Type
+from outjax.ir.sizes import is_static
+from outjax.ir.types import I32
 from outjax.ops.declare import core_op, defined_op, high_level_op
-from outjax.ops.shapes import Axes, Padding
+from outjax.ops.indexing import lookup
+from outjax.ops.shapes import Axes, Padding, reshape, strided_slice
 
 
 def space_of(shape: Sequence[Any], channels_last: bool) -> tuple[Any, ...]:
@@ -50,8 +53,22 @@ def window_taps(x: Array, window: Shape, strides: Axes, dilation: Axes) -> Itera
     counts = window_counts(x.shape, window, strides, ((0, 0),) * x.ndim, dilation)
     for position in itertools.product(*map(range, window)):
         starts = [offset * step for offset, step in zip(position, dilation)]
-        limits = [start + (n - 1) * stride + 1 for start, n, stride in zip(starts, counts, strides)]
-        yield lax.slice(x, starts, limits, strides)
+        yield strided_slice(x, starts=tuple(starts), sizes=counts, strides=tuple(strides))
+
+
+def unfold(x: Array, axis: int, window: Dim, stride: Dim, dilation: Dim) -> Array:
+    """One axis as two: the windows, and the elements of each. Any of the sizes may be free."""
+    [count] = window_counts((x.shape[axis],), (window,), (stride,), ((0, 0),), (dilation,))
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    if window == stride and dilation == 1:
+        whole = (*before, count * window, *after)
+        x = strided_slice(x, starts=(0,) * x.ndim, sizes=whole, strides=(1,) * x.ndim)
+        return reshape(x, shape=(*before, count, window, *after))
+    firsts, offsets = (
+        lax.iota(I32, n) * jnp.asarray(step, I32)
+        for n, step in ((count, stride), (window, dilation))
+    )
+    return lookup(x, firsts[:, None] + offsets, axis=axis)
 
 
 def _with_bias(y: Array, bias: Array, channels_last: bool) -> Array:
@@ -97,7 +114,7 @@ def conv(
 
 
 @conv.define
-def _define_conv(
+def conv_by_products(
     x: Array,
     kernel: Array,
     bias: Array,
@@ -108,21 +125,26 @@ def _define_conv(
     groups: int,
     channels_last: bool,
 ) -> Array:
-    """One matrix product for each position in the kernel."""
+    """One matrix product for each position in the kernel, or one for all if that is not fixed."""
     if not channels_last:
         x, kernel = jnp.moveaxis(x, 1, -1), jnp.moveaxis(kernel, 1, -1)
     x = jnp.pad(x, ((0, 0), *padding, (0, 0)))
-    taps = window_taps(x, (1, *kernel.shape[1:-1], 1), (1, *strides, 1), (1, *dilation, 1))
-    outputs, inputs = kernel.shape[0], kernel.shape[-1]
-    weights = kernel.reshape(groups, outputs // groups, -1, inputs)
-    products = (
-        jnp.einsum(
-            "...gi,goi->...go", tap.reshape(*tap.shape[:-1], groups, inputs), weights[:, :, n]
+    outputs, *window, inputs = kernel.shape
+    weights = reshape(kernel, shape=(groups, outputs // groups, math.prod(window), inputs))
+    if is_static((*window, *strides, *dilation)):
+        taps = window_taps(x, (1, *window, 1), (1, *strides, 1), (1, *dilation, 1))
+        grouped = (reshape(tap, shape=(*tap.shape[:-1], groups, inputs)) for tap in taps)
+        products = (
+            jnp.einsum("...gi,goi->...go", tap, weights[:, :, n]) for n, tap in enumerate(grouped)
         )
-        for n, tap in enumerate(taps)
-    )
-    y = functools.reduce(jnp.add, products)
-    y = y.reshape(*y.shape[:-2], outputs) + bias
+        y = functools.reduce(jnp.add, products)
+    else:
+        for axis, sizes in enumerate(zip(window, strides, dilation)):
+            x = unfold(x, 1 + 2 * axis, *sizes)
+        x = x.transpose(0, *range(1, x.ndim - 1, 2), *range(2, x.ndim - 1, 2), x.ndim - 1)
+        patches = reshape(x, shape=(*x.shape[: 1 + len(window)], math.prod(window), groups, inputs))
+        y = jnp.einsum("...kgi,goki->...go", patches, weights)
+    y = reshape(y, shape=(*y.shape[:-2], outputs)) + bias
     return y if channels_last else jnp.moveaxis(y, -1, 1)
 
 

@@ -7,7 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from outjax.frontend import compat, import_jaxpr
 from outjax.frontend.mistakes import explained
+from outjax.ir import evaluate
 from outjax.system.progress import progress
 
 Arrays = Sequence[np.ndarray]
@@ -17,6 +19,11 @@ def compiled(call: Any, inputs: Arrays) -> Callable[..., list[np.ndarray]]:
     """`jax.jit(call)`, with the weights as arguments so that XLA does not copy them."""
     cpu = jax.devices("cpu")[0]
     with explained(), jax.default_device(cpu):
+        traced = jax.make_jaxpr(call)(*inputs)
+    if not all(map(compat.runs_on_the_cpu, compat.equations(traced))):
+        # Such as a kernel for a GPU, or a mesh of devices that are not here.
+        graph = import_jaxpr(traced)
+        call = lambda *arrays: evaluate(graph, arrays)  # noqa: E731
         traced = jax.make_jaxpr(call)(*inputs)
     run = jax.jit(call)
     if sum(getattr(const, "nbytes", 0) for const in traced.consts) >= 1 << 24:

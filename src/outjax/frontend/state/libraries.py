@@ -1,5 +1,6 @@
 """What is particular to each model library. None is imported unless the user has imported it."""
 
+import operator
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -62,9 +63,12 @@ def is_plumbing(owner: Any, attribute: str) -> bool:
     return attribute.startswith("_") and is_model_part(owner) and not is_nnx_module(owner)
 
 
-def plain_variable(value: Any) -> Any:
-    """An ordinary NNX variable for a hijax one, which a closure cannot change; else None."""
-    return value.copy(hijax=False) if _is(value, "flax.nnx.variablelib", "HijaxVariable") else None
+def without_hijax(value: Any) -> Any:
+    """An ordinary NNX variable for a hijax one, which a closure cannot change. Also in a tuple."""
+    if type(value) is tuple:
+        items = tuple(map(without_hijax, value))
+        return value if all(map(operator.is_, items, value)) else items
+    return value.copy(hijax=False) if _is(value, "flax.nnx.variablelib", "HijaxVariable") else value
 
 
 def is_trace_mark(value: Any) -> bool:

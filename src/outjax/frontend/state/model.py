@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from outjax.errors import TraceError
-from outjax.frontend.boundary import Leaf, path_names
+from outjax.frontend.boundary import Leaf, choose_names, path_names
 from outjax.frontend.state import libraries, refs
 from outjax.frontend.state.places import ABSENT, Entries, Holder, Path, Place, Reach
 from outjax.frontend.state.returned import write_back
@@ -58,7 +58,9 @@ class Model:
         for ref in found:
             path, owner = self.reach.refs.get(id(ref), ((), None))
             is_declared = not libraries.only_counts_draws(owner)
-            variable = Variable(".".join(path) or "ref", ref[...], is_declared, ref=ref)
+            variable = Variable(
+                self._distinct(".".join(path) or "ref"), ref[...], is_declared, ref=ref
+            )
             self.variables[id(ref)] = variable
         return bool(found)
 
@@ -164,9 +166,13 @@ class Model:
                 )
             if isinstance(before, _ARRAYS):
                 is_declared = holder.in_model and not libraries.only_counts_draws(owner)
+                name = self._distinct(name)
                 self.variables[place, index] = Variable(name, before, is_declared, place, index)
             else:
                 self.misfits[name] = "has no initial value that is an array"
+
+    def _distinct(self, name: str) -> str:
+        return choose_names([name], None, "state", [x.name for x in self.variables.values()])[0]
 
     def _changes(self, holder: Holder, before: Entries, touched: set[Holder]) -> Entries:
         """The entries that differ and are to be put back. Some outside a model are the user's."""

@@ -168,9 +168,9 @@ class Reach:
             if libraries.is_trace_mark(value):
                 self.trace_marks.append(Place(holder, key))
                 continue
-            if (plain := self._plain.get(id(value), libraries.plain_variable(value))) is not None:
+            if (plain := self._plain.get(id(value), libraries.without_hijax(value))) is not value:
                 self.stand_ins[Place(holder, key)] = self._plain[id(value)] = plain
-            self._follow(value if plain is None else plain, holder.path_to(key), owner)
+            self._follow(plain, holder.path_to(key), owner)
         return holder
 
     def _visit(self, value: Any, path: Path, owner: Any) -> None:

@@ -15,7 +15,7 @@ from outjax.ops.declare import primitive
 from outjax.ops.definitions.axes import as_index, positions, repeat
 from outjax.ops.definitions.reductions import mapped
 from outjax.ops.images import window_counts, window_taps
-from outjax.ops.indexing import dynamic_slice, scatter_rows
+from outjax.ops.indexing import dynamic_slice, lookup, scatter_rows
 from outjax.ops.shapes import Axes, Padding, slice_limits
 
 _MOST_UNROLLED_TAPS = 32
@@ -32,21 +32,29 @@ def _fold_windows(
 ) -> list[Array]:
     """`step(state, taps)` at each position in the window: row-major, but `slowest` axis first."""
     order = sorted(range(len(window)), key=lambda axis: axis != slowest)
-    if is_static(window) and math.prod(window) <= _MOST_UNROLLED_TAPS:
+    if is_static((*window, *strides, *dilation)) and math.prod(window) <= _MOST_UNROLLED_TAPS:
         taps = list(zip(*(window_taps(x, window, strides, dilation) for x in arrays)))
         for position in np.arange(len(taps)).reshape(window).transpose(order).flat:
             state = step(state, list(taps[position]))
         return state
-    origin = (0,) * len(window)
-    span = slice_limits(origin, state[0].shape, strides)
+    counts = state[0].shape
+    moving = [n for n in range(len(window)) if (window[n], strides[n]) != (1, 1)]
 
     def visit(position: Array, state: list[Array]) -> list[Array]:
         starts = [position] * len(window)
         for axis in reversed(order):
-            starts[axis] = lax.rem(position, as_index(window[axis])) * dilation[axis]
+            starts[axis] = lax.rem(position, as_index(window[axis])) * as_index(dilation[axis])
             position = lax.div(position, as_index(window[axis]))
-        blocks = (dynamic_slice(x, *starts, sizes=span) for x in arrays)
-        return step(state, [lax.slice(block, origin, span, strides) for block in blocks])
+        if is_static((*counts, *strides)):
+            origin = (0,) * len(window)
+            span = slice_limits(origin, counts, strides)
+            blocks = (dynamic_slice(x, *starts, sizes=span) for x in arrays)
+            return step(state, [lax.slice(block, origin, span, strides) for block in blocks])
+        taps = list(arrays)
+        for n in moving:
+            indices = starts[n] + positions(counts[n]) * as_index(strides[n])
+            taps = [lookup(x, indices, axis=n) for x in taps]
+        return step(state, taps)
 
     return repeat(math.prod(window), visit, state)
 
@@ -124,5 +132,5 @@ def _flat_positions(shape: Shape, counts: Shape, strides: Axes) -> Array:
     """Where the points of a grid lie in a flattened array of `shape`."""
     total = as_index(0)
     for size, count, stride in zip(shape, counts, strides):
-        total = (total * as_index(size))[..., None] + positions(count) * stride
+        total = (total * as_index(size))[..., None] + positions(count) * as_index(stride)
     return total

@@ -64,6 +64,19 @@ def _known_branch(b: Builder, node: Node) -> list[Node] | None:
     return b.inline(node.attrs["on_true" if taken else "on_false"], node.inputs[1:])
 
 
+@RULES.on(ops.while_loop)
+def _single_trip(b: Builder, node: Node) -> list[Node] | None:
+    """Such as the loop over a Pallas kernel's grid of one."""
+    condition, body, count = node.attrs["condition"], node.attrs["body"], len(node.types)
+    read = sorted(_read_inputs(condition, [0]) & set(range(count)))
+    counting = Graph(body.inputs, [body.outputs[n] for n in read])
+    if len(counting.nodes) > 4 or splat(b.inline(condition, node.inputs)[0]) is not True:
+        return None
+    stepped = dict(zip(read, b.inline(counting, node.inputs)))
+    [again] = b.inline(condition, [stepped.get(n, x) for n, x in enumerate(node.inputs)])
+    return b.inline(body, node.inputs) if splat(again) is False else None
+
+
 @RULES.on(ops.scan)
 def _no_steps(b: Builder, node: Node) -> list[Node] | None:
     loop = Loop.of(node)
