@@ -1,5 +1,6 @@
 """From a user's function and example arguments to a `Function`."""
 
+import copy
 import functools
 import inspect
 import itertools
@@ -10,7 +11,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from outjax.errors import UsageError
+from outjax.errors import OutjaxError, TraceError, UsageError
+from outjax.exporting.free_sizes import Change, advice
 from outjax.files.signature import MAIN, Port, Signature, StateVariable
 from outjax.frontend import boundary, compat, import_jaxpr, keras_models
 from outjax.frontend.boundary import Leaf
@@ -101,6 +103,7 @@ class Tracer:
         resolved, variables = resolve_shapes(
             names, specs_by_leaf(shapes, args), [leaf.shape for leaf in leaves], constraints
         )
+        self._sizes = variables
         self._leaves = [replace(leaf, shape=shape) for leaf, shape in zip(leaves, resolved)]
         self._examples = [
             boundary.invented_example(
@@ -125,8 +128,30 @@ class Tracer:
     def trace(self, model: Model, state: Sequence[Variable]) -> Traced:
         leaves = [variable.leaf_type() for variable in state]
         if (key := (*state, *leaves)) not in self._traces:
-            self._traces[key] = self._trace(model, state, leaves)
+            try:
+                self._traces[key] = self._trace(model, state, leaves)
+            except TraceError as error:
+                if not self._sizes:
+                    raise
+                attempt = functools.partial(self._attempt, model, state, leaves)
+                raise advice(error, self._sizes, self._constraints, attempt) from error.__cause__
         return self._traces[key]
+
+    def _attempt(
+        self, model: Model, state: Sequence[Variable], leaves: list[Leaf], change: Change
+    ) -> Exception | None:
+        other = copy.copy(self)
+        try:
+            scope = change.scope(self._constraints)
+            specs = (change.applied(", ".join(map(str, leaf.shape))) for leaf in self._leaves)
+            other._leaves = [
+                replace(leaf, shape=jax.export.symbolic_shape(spec, scope=scope))
+                for leaf, spec in zip(self._leaves, specs)
+            ]
+            other._trace(model, state, leaves)
+        except (OutjaxError, ValueError) as error:
+            return error
+        return None
 
     def _trace(self, model: Model, state: Sequence[Variable], leaves: list[Leaf]) -> Traced:
         count = len(self._leaves)

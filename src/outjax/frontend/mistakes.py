@@ -1,6 +1,7 @@
 """Short errors for the ways in which tracing a user's function fails."""
 
 import contextlib
+import re
 import traceback
 from collections.abc import Iterator
 
@@ -15,7 +16,6 @@ _BOUND_THEM = 'Bound them, as in constraints=["t <= 128"], or leave that size fi
 _TRAINING_ERRORS = (
     "TraceContextError",
     "InvalidRngError",
-    "ModifyScopeVariableError",
     "MissingRNGError",
 )
 _TRAINING_PHRASES = (
@@ -26,37 +26,50 @@ _TRAINING_PHRASES = (
 )
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:_LONGEST_CAUSE]
 
 
+def root_cause(error: BaseException) -> BaseException:
+    """Keras puts an error of its own round one that a layer raises."""
+    while getattr(error, "_keras_call_info_injected", False) and error.__context__:
+        error = error.__context__
+    return error
+
+
 def undecided_size(op: str, error: Exception) -> Refusal:
-    return Refusal(f"{op} depends on how free sizes compare: {_first_line(error)}", _BOUND_THEM)
+    return Refusal(f"{op} depends on how free sizes compare: {first_line(error)}", _BOUND_THEM)
 
 
-def _explain(error: Exception) -> tuple[str, str]:
-    said = _first_line(error)
+def _explain(error: BaseException) -> tuple[str, str]:
+    said = first_line(error)
     if isinstance(error, jax.errors.TracerBoolConversionError):
         return (
             "A Python `if` or `while` tests a traced value, which is unknown until the file runs.",
             "Use jnp.where, lax.cond or lax.while_loop, or close over a fixed value.",
+        )
+    if isinstance(error, jax.errors.UnexpectedTracerError):
+        return (
+            "A traced array kept in a variable outlives the jit, loop or vmap that made it.",
+            "Change state only outside those, or through the model library's own transformations.",
         )
     if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
         return (
             f"Python needs the value of a traced array, unknown until the file runs: {said}",
             "Use jax.numpy on arrays, give sizes as fixed numbers, and close over fixed values.",
         )
-    if isinstance(error, jax.errors.InconclusiveDimensionOperation):
+    if type(error).__name__ == "ModifyScopeVariableError":
         return (
-            f"The code compares free sizes, and the answer depends on them: {said}",
-            _BOUND_THEM,
+            f"The model changes a collection that is not mutable: {said}",
+            'Give apply mutable=[...], return its result, and pass state="ports". If it is only in'
+            " training mode, set use_running_average=True.",
         )
     if type(error).__name__ in _TRAINING_ERRORS or any(p in said for p in _TRAINING_PHRASES):
         return (
             f"The model changes its state or draws random numbers, as in training mode: {said}",
             "Put it in inference mode: model.eval() in NNX, eqx.nn.inference_mode in Equinox,"
-            " deterministic=True and use_running_average=True in Linen. Export an NNX module or"
-            " its method, not a closure over it.",
+            " deterministic=True and use_running_average=True in Linen. To keep its state, call it"
+            ' outside jax.jit and jax.vmap, and pass state="ports".',
         )
     return f"JAX cannot trace the function. {type(error).__name__}: {said}", ""
 
@@ -83,7 +96,7 @@ def faults_explained() -> Iterator[None]:
         elif isinstance(error, RecursionError):
             refusal = Refusal("The program is nested too deeply.", "Use lax.switch or a loop.")
         else:
-            cause = f"outjax failed on this op ({type(error).__name__}: {_first_line(error)})."
+            cause = f"outjax failed on this op ({type(error).__name__}: {first_line(error)})."
             refusal = Refusal(cause, "Please report it. Another spelling may work meanwhile.")
         raise UnsupportedOpError(str(refusal.at(_source_in_hand(error)))) from error
 
@@ -95,5 +108,7 @@ def explained(source: Source | None = None) -> Iterator[None]:
     except (OutjaxError, Refusal, MemoryError):
         raise
     except Exception as error:
-        cause, remedy = _explain(error)
-        raise TraceError(str(Problem(cause, source_of_error(error) or source, remedy))) from error
+        cause, remedy = _explain(root := root_cause(error))
+        if root is not error and (layer := re.search(r"calling (\w+)", first_line(error))):
+            cause = f"In the Keras layer {layer[1]}: {cause}"
+        raise TraceError(Problem(cause, source_of_error(error) or source, remedy)) from error

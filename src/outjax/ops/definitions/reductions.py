@@ -33,8 +33,8 @@ def mapped(region: Graph) -> Combine:
         def on_scalars(*scalars: Array) -> list[Array]:
             return evaluate(region, scalars, staged=True)
 
-        flat = jax.vmap(on_scalars)(*(x.ravel() for x in (*earlier, *later)))
-        return [y.reshape(earlier[0].shape) for y in flat]
+        on_arrays = functools.reduce(lambda f, _: jax.vmap(f), earlier[0].shape, on_scalars)
+        return on_arrays(*earlier, *later)
 
     return combine
 

@@ -16,7 +16,7 @@ from outjax.ops.definitions.axes import as_index, positions, repeat
 from outjax.ops.definitions.reductions import mapped
 from outjax.ops.images import window_counts, window_taps
 from outjax.ops.indexing import dynamic_slice, lookup, scatter_rows
-from outjax.ops.shapes import Axes, Padding, slice_limits
+from outjax.ops.shapes import Axes, Padding, reshape, slice_limits
 
 _MOST_UNROLLED_TAPS = 32
 
@@ -122,9 +122,10 @@ def select_and_scatter_add(
     offsets = _flat_positions(x.shape, window_dimensions, (1,) * x.ndim).ravel()
     start = [jnp.full(source.shape, worst), jnp.zeros(source.shape, np.int32), as_index(0)]
     _, offset, _ = _fold_windows(step, start, [x], window_dimensions, window_strides, (1,) * x.ndim)
-    winners = (_flat_positions(x.shape, source.shape, window_strides) + offset).ravel()
+    winners = _flat_positions(x.shape, source.shape, window_strides) + offset
+    winners, updates = (reshape(y, shape=(source.size,)) for y in (winners, source))
     zeros, combine = jnp.zeros(x.size, source.dtype), "max" if source.dtype == BOOL else "add"
-    total = scatter_rows(zeros, winners, source.ravel(), combine=combine).reshape(x.shape)
+    total = scatter_rows(zeros, winners, updates, combine=combine).reshape(x.shape)
     return lax.pad(total, jnp.zeros((), total.dtype), [(-low, -high, 0) for low, high in padding])
 
 
