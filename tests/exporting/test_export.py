@@ -161,7 +161,7 @@ MISTAKES = [
     (branches_in_python, {}, ["Python `if`", "test_export.py:", "return x if x.sum() > 0"]),
     (calls_back, {}, ["pure_callback calls back", "in calls_back", "jax.numpy"]),
     (logs, {}, ["io_callback calls back", "in logs"]),
-    (compares_sizes, {"shapes": "b, 3"}, ["compares free sizes", "in compares_sizes"]),
+    (compares_sizes, {"shapes": "b, 3"}, ["size b free", "in compares_sizes", '"b <= 4"']),
     (jnp.sin, {"shapes": "b, 4"}, ['"b, 4"', "(2, 3)"]),
     (jnp.sin, {"shapes": "b, b"}, ['"b, b"', "(2, 3)", "b = 2"]),
     (jnp.sin, {"shapes": "b"}, ['"b"', "(2, 3)"]),

@@ -48,7 +48,7 @@ class Change:
 
     def scope(self, constraints: Iterable[str]) -> Any:
         rules = (*map(self.applied, constraints), *self.constraints)
-        return jax.export.SymbolicScope([x for x in rules if re.search(r"\b[^\W\d]\w*\b(?!\()", x)])
+        return jax.export.SymbolicScope([x for x in rules if sizes.variables_named(x)])
 
 
 # Traces with a change, and gives the error if there is one.
@@ -78,7 +78,7 @@ def _settling(left: str, relation: str, right: str, example: Mapping[str, int]) 
     rule = f"{right} >= {left}" + " + 1" * gap
     if not sizes.holds(rule, example):
         rule = f"{left} >= {right}" + " + 1" * (1 - gap)
-    names = [name for name in example if name in re.findall(r"\w+", rule)]
+    names = [name for name in example if name in sizes.variables_named(rule)]
     if len(names) == 1:
         [name] = names
         yield from _bound(name, lambda n: sizes.holds(rule, {name: n}), example[name])

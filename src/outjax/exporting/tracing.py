@@ -145,7 +145,7 @@ class Tracer:
             scope = change.scope(self._constraints)
             specs = (change.applied(", ".join(map(str, leaf.shape))) for leaf in self._leaves)
             other._leaves = [
-                replace(leaf, shape=jax.export.symbolic_shape(spec, scope=scope))
+                replace(leaf, shape=tuple(jax.export.symbolic_shape(spec, scope=scope)))
                 for leaf, spec in zip(self._leaves, specs)
             ]
             other._trace(model, state, leaves)

@@ -102,7 +102,7 @@ def _explicit_sharding(value: Any) -> Any:
         value, jax.Array | jax.ShapeDtypeStruct
     ):
         return None
-    sharding = value.sharding
+    sharding: Any = value.sharding
     is_explicit = isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes
     return sharding.update(spec=jax.typeof(value).sharding.spec) if is_explicit else None
 

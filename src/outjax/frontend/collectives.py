@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from outjax.ir.types import I32
+
 Groups = Sequence[Sequence[int]] | None
 
 
@@ -26,10 +28,10 @@ class Peers(NamedTuple):
 
     def _for_this_device(self, table: Callable[[Sequence[int], int], Any]) -> Array:
         rows = {device: table(group, device) for group in self.groups or () for device in group}
-        return _pick(np.int32([rows[n] for n in sorted(rows)]), self._index_on_axes())
+        return _pick(np.array([rows[n] for n in sorted(rows)], I32), self._index_on_axes())
 
     @property
-    def index(self) -> Array:
+    def position(self) -> Array:
         if self.groups is None:
             return self._index_on_axes()
         return self._for_this_device(lambda group, device: group.index(device))
@@ -43,7 +45,7 @@ class Peers(NamedTuple):
     def share(self, x: Array, axis: int, count: int) -> Array:
         """This device's piece of an axis."""
         pieces = x.reshape(*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :])
-        return _pick(pieces, self.index, axis)
+        return _pick(pieces, self.position, axis)
 
 
 def _pick(x: Any, index: Array, axis: int = 0) -> Array:
@@ -77,7 +79,9 @@ def _permute(peers: Peers, *xs: Array, perm: Sequence[Sequence[int]], **_: Any) 
     """A device that nothing is sent to gets zeros."""
     stacks = [peers.gather(x) for x in xs]
     sources = {target: source for source, target in perm}
-    source = _pick(np.int32([sources.get(n, -1) for n in range(len(stacks[0]))]), peers.index)
+    source = _pick(
+        np.array([sources.get(n, -1) for n in range(len(stacks[0]))], I32), peers.position
+    )
     return [jnp.where(source < 0, jnp.zeros((), x.dtype), _pick(x, source)) for x in stacks]
 
 
@@ -93,15 +97,11 @@ def _ragged_all_to_all(peers: Peers, x: Array, output: Array, *tables: Array, **
 
 # By the primitive's name. A result need only have the right elements in the right order.
 COLLECTIVES: dict[str, Callable[..., list[Array]]] = {
-    **{
-        name: functools.partial(_all_reduce, combine)
-        for combine, names in {
-            jnp.sum: ("psum", "psum_invariant", "unreduced_psum"),
-            jnp.max: ("pmax", "unreduced_pmax"),
-            jnp.min: ("pmin", "unreduced_pmin"),
-        }.items()
-        for name in names
-    },
+    **dict.fromkeys(
+        ("psum", "psum_invariant", "unreduced_psum"), functools.partial(_all_reduce, jnp.sum)
+    ),
+    **dict.fromkeys(("pmax", "unreduced_pmax"), functools.partial(_all_reduce, jnp.max)),
+    **dict.fromkeys(("pmin", "unreduced_pmin"), functools.partial(_all_reduce, jnp.min)),
     "reduce_scatter": functools.partial(_reduce_scatter, jnp.sum),
     "unreduced_reduce_scatter": functools.partial(_reduce_scatter, jnp.sum),
     "pmax_scatter": functools.partial(_reduce_scatter, jnp.max),
@@ -111,5 +111,5 @@ COLLECTIVES: dict[str, Callable[..., list[Array]]] = {
     "ragged_all_to_all": _ragged_all_to_all,
     "ppermute": _permute,
     "pbroadcast": lambda peers, x, *, source, **_: [peers.gather(x)[source]],
-    "axis_index": lambda peers, **_: [peers.index],
+    "axis_index": lambda peers, **_: [peers.position],
 }

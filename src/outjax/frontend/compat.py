@@ -59,7 +59,7 @@ def without_refs(jaxpr: Any) -> Any:
 
 def equations(jaxpr: Any) -> Iterator[Any]:
     """Those of inner jaxprs too. One that is called several times is visited once."""
-    pending, seen = [jaxpr], set()
+    pending, seen = [jaxpr], set[int]()
     while pending:
         for eqn in open_jaxpr(pending.pop())[0].eqns:
             yield eqn

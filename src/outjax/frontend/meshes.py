@@ -68,7 +68,7 @@ def _run_sharded(
         in_axes = tuple(0 if any(name in names for names in spec) else None for spec in inputs)
         function = jax.vmap(function, in_axes, axis_name=_under_vmap(name), axis_size=length)
     shards = [_shards(x, spec, axes, local.type) for x, spec, local in zip(xs, inputs, body.inputs)]
-    return [_whole(y, *layout, axes) for y, layout in zip(function(*shards), outputs)]
+    return [_whole(y, spec, summed, axes) for y, (spec, summed) in zip(function(*shards), outputs)]
 
 
 # These live only inside the body of the outermost `shard_map`, until that is traced again.

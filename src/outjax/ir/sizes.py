@@ -115,7 +115,7 @@ def _constraint(text: str) -> Requirement:
 
 
 def _is_about(rule: Requirement, variables: Iterable[str]) -> bool:
-    return set(_VARIABLE.findall(f"{rule.left} {rule.right}")) <= set(variables)
+    return variables_named(f"{rule.left} {rule.right}") <= set(variables)
 
 
 def holds(constraint: str, variables: Mapping[str, int]) -> bool:
@@ -158,9 +158,12 @@ def variables_in(value: Any) -> set[str]:
     """The size variables anywhere in a size or in nested tuples of sizes."""
     if isinstance(value, tuple):
         return set().union(*map(variables_in, value))
-    if not is_symbolic(value):
-        return set()
-    return set(_VARIABLE.findall(str(value)))
+    return variables_named(str(value)) if is_symbolic(value) else set()
+
+
+def variables_named(text: str) -> set[str]:
+    """Those in the printed form of a size, or in a constraint."""
+    return set(_VARIABLE.findall(text))
 
 
 def substitute(value: Any, variables: Mapping[str, int]) -> Any:

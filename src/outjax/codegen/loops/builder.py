@@ -272,10 +272,10 @@ class Builder:
             sources = [*sources[2:], pair]
 
     def size(self, size: Dim) -> Index:
-        if not sizes.is_symbolic(size):
+        if not sizes.is_symbolic(size) and not isinstance(size, str):
             return int(size)
         dtype = self.machine.index
-        names = sizes.variables_in(size)
+        names = sizes.variables_named(str(size))
         variables = {name: self.make("size", (), name, dtype, 1) for name in sorted(names)}
         return indices.variable(sizes.compute(size, variables, self._size_arithmetic))
 

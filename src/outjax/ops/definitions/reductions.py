@@ -1,5 +1,6 @@
 """Cumulative ops, and reductions by any associative function."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any

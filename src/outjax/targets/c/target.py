@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jax import core
 
 from outjax.codegen import Generator, generate_loops, kernels
 from outjax.codegen import machine as machines
@@ -148,8 +147,13 @@ class CTarget(Target):
 
 def _scratch_bytes(programs: Sequence[Program]) -> Dim:
     """Enough for every variant, and what `aligned_alloc` takes."""
-    most = functools.reduce(core.max_dim, (x.scratch_bytes for x in programs), ALIGNMENT)
-    return aligned(most)
+    needs = list(
+        dict.fromkeys(aligned(x.scratch_bytes if x.scratch_bytes != 0 else 1) for x in programs)
+    )
+    if sizes.is_static(needs):
+        return max(needs)
+    # Printed, since JAX takes time exponential in their terms to compare them.
+    return functools.reduce("max({}, {})".format, needs, str(ALIGNMENT))
 
 
 def _details(entry: Entry) -> dict[str, Any]:
