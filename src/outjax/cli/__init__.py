@@ -21,6 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     console = Console(sys.stdout, as_json="--json" in words)
     try:
         arguments = parse_arguments(words)
+        arguments.words = words
         command = importlib.import_module(f"outjax.cli.{arguments.command}")
         # What the user's code prints must not mix with the result.
         with contextlib.redirect_stdout(sys.stderr):

@@ -11,7 +11,7 @@ from outjax.errors import RunError
 from outjax.files.signature import Port
 from outjax.loading.load import describe
 from outjax.system.isolation import isolated
-from outjax.targets.registry import FORMATS
+from outjax.targets.registry import READABLE
 
 
 def run(arguments: argparse.Namespace, console: Console) -> None:
@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace, console: Console) -> None:
     constraints = model.signatures[name].constraints
     examples = make_examples(inputs, dict(arguments.size), constraints, least=1)
     arrays = {str(entry.name): x for entry, x in zip(inputs, examples)}
-    runtime = FORMATS[model.format].runtime
+    runtime = READABLE[model.format].runtime
     try:
         timing = isolated(time_file, path, model.format, name, arrays, threads, arguments.seconds)
     except RunError as error:

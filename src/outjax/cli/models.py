@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from outjax.cli.specs import KEY, Input, shape_spec, unnamed_size
+from outjax.cli.specs import KEY, Input, unnamed_size
 from outjax.errors import UsageError
 from outjax.files.description import ANY_SHAPE, Description
-from outjax.files.signature import MAIN, Port, Signature
+from outjax.files.signature import MAIN, Port
 from outjax.targets.web.folder import MODEL_FILE, MODULE_FILE
 
 
@@ -21,7 +22,7 @@ def model_in(path: Path) -> Path:
     return path / MODEL_FILE if (path / MODEL_FILE).is_file() else path
 
 
-def choose_function(signatures: Mapping[str, Signature], name: str | None) -> str:
+def choose_function(signatures: Mapping[str, Any], name: str | None) -> str:
     if name is None and (len(signatures) == 1 or MAIN in signatures):
         return MAIN if MAIN in signatures else next(iter(signatures))
     if name not in signatures:
@@ -33,7 +34,7 @@ def choose_function(signatures: Mapping[str, Signature], name: str | None) -> st
 def inputs_for(model: Description, function: str, given: list[Input]) -> list[Input]:
     """One input for each port: the one given, by name or in order, else the port's own type.
 
-    A spec replaces its port's free sizes, and a plain example keeps them.
+    A shape in brackets replaces its port's free sizes, and a plain example keeps them.
     """
     ports = model.signatures[function].inputs
     listing = f"The file's inputs are: {', '.join(map(str, ports)) or 'none'}."
@@ -47,14 +48,14 @@ def inputs_for(model: Description, function: str, given: list[Input]) -> list[In
     replaced: dict[int | str, int | str] = {}
     for n, port in enumerate(ports):
         entry = named.get(port.name) or next(unnamed, None)
-        own = _own_type(port, n, model.exported_by_outjax)
+        own = _own_type(port, n, model.exported_by_outjax or model.format == "stablehlo")
         if entry is None and port.shape == ANY_SHAPE:
             raise UsageError(
                 f"The file does not say what shape {port.name} has.\n"
                 f"  Give it one, such as '{port.name}={port.dtype}[b,8]'."
             )
         inputs.append(_fitted(entry, port) if entry else own)
-        if entry and port.shape != ANY_SHAPE and (entry.example is None or shape_spec(entry)):
+        if entry and port.shape != ANY_SHAPE and entry.states_shape:
             replaced |= dict(zip(own.shape, inputs[n].shape))
         elif port.shape != ANY_SHAPE:
             inputs[n] = replace(inputs[n], shape=own.shape)

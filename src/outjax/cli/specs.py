@@ -50,12 +50,20 @@ class Input:
     shape: tuple[int | str, ...]
     example: np.ndarray | None = None
     archive: Path | None = None  # the .npz that it came from, among others
+    states_shape: bool = True  # as all do but an example without brackets
 
 
 def shape_spec(entry: Input) -> str | None:
     """The input's entry in `shapes=`."""
     is_fixed = all(isinstance(size, int) for size in entry.shape)
     return None if is_fixed else ", ".join(map(str, entry.shape))
+
+
+def file_of(entry: Input, default: str) -> str:
+    """The .npy file that an input's example is in."""
+    named = _NAMED.fullmatch(entry.text)
+    file = _FILE.fullmatch(named["rest"] if named else entry.text)
+    return file["path"] if file and entry.example is not None and not entry.archive else default
 
 
 def parse_inputs(words: Sequence[str]) -> list[Input]:
@@ -195,6 +203,7 @@ def _from_file(
             array.shape if shape is None else _fit(text, _shape(text, shape, position + i), array),
             array,
             path if path.suffix.lower() == ".npz" and not name else None,
+            shape is not None,
         )
         for i, (key, array) in enumerate(arrays.items())
     ]

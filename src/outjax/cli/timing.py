@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from outjax.targets.registry import FORMATS
+from outjax.targets.registry import READABLE
 
 _FEWEST_CALLS = 3
 
@@ -33,7 +33,7 @@ def time_file(
     threads: int,
     seconds: float,
 ) -> Timing:
-    opener = FORMATS[format].opener
+    opener = READABLE[format].opener
     assert opener, f"{format} has no runtime here"
     open_file = opener.get()(function, list(inputs), threads)
     arrays = list(inputs.values())

@@ -36,7 +36,7 @@ _JITTER_SEEDS = (1, -1, 2, -2, 3, -3, 4, -4)
 Case = tuple[str, Arrays, list[np.ndarray]]
 
 
-def _resized(example: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def resized(example: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """The example repeated or cut, so that its values stay ones that the function expects."""
     for axis, length in enumerate(shape):
         if length != example.shape[axis]:
@@ -55,7 +55,7 @@ def cases_of(function: Function) -> Iterator[Case]:
                 break
             shapes = [sizes.substitute(x.shape, variables) for x in function.imported.inputs]
             try:
-                inputs = [_resized(x, shape) for x, shape in zip(function.examples, shapes)]
+                inputs = [resized(x, shape) for x, shape in zip(function.examples, shapes)]
                 expected = run_in_jax(function.call, inputs)
             except (OutjaxError, IndexError):
                 continue  # the function itself does not take this size

@@ -85,7 +85,7 @@ class Program:
                 f"The {format} format keeps JAX's dtypes. Only ONNX and TFLite files, C and the web"
                 " take precision=, quantize= and io_dtype=."
             )
-        _check_destination(path, target)
+        check_destination(path, target)
         check, lossy = check or wanted.max_error is not None, None
         if wanted.changes_anything:
             lossy = Lossy(functions, target, wanted, self._samples(calibration), is_measured=check)
@@ -138,7 +138,7 @@ class Program:
         return {f.name: flattened(f, by_name[f.name]) for f in self._functions}
 
 
-def _check_destination(path: Path, target: Target) -> None:
+def check_destination(path: Path, target: Target) -> None:
     target.check_neighbours(path)
     if not path.exists():
         return

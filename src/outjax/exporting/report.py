@@ -39,6 +39,7 @@ class Report:
     near_misses: list[str] = field(default_factory=list)  # patterns left in pieces, and why
     unused_inputs: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    reference: str = field(default="JAX", kw_only=True)  # what the error is measured against
     differing: float | None = None  # of a lossy file's integer outputs, the share that is not JAX's
     relative_error: float | None = None  # a lossy file's worst RMS error over an output's spread
     # What each quantised layer loses by itself, the worst first. The names suit `keep_float`.
@@ -60,7 +61,7 @@ class Report:
             ("high-level ops", [_counted(self.high_level_ops)]),
             ("near misses", self.near_misses),
             ("operators", [_counted(self.operators)]),
-            ("error against JAX", self._errors()),
+            (f"error against {self.reference}", self._errors()),
             ("layers that lose most", self._worst_layers()),
             ("notes", self.notes),
         ]

@@ -58,10 +58,15 @@ def branches(tree: dict[str, Any]) -> tuple[str, list[Any], list[Any]]:
     return kind, keys, [subtree for _, subtree in entries]
 
 
-def _ports_in(tree: Any) -> list[int]:
+def leaves_of(tree: Any) -> list[int]:
+    """The port of each leaf, or -1 for one that was dropped."""
     if isinstance(tree, dict):
-        return [index for subtree in branches(tree)[2] for index in _ports_in(subtree)]
-    return [] if tree in (None, -1) else [tree]
+        return [index for subtree in branches(tree)[2] for index in leaves_of(subtree)]
+    return [] if tree is None else [tree]
+
+
+def _ports_in(tree: Any) -> list[int]:
+    return [index for index in leaves_of(tree) if index != -1]
 
 
 def describes(signature: Signature, inputs: Sequence[Port], outputs: Sequence[Port]) -> bool:

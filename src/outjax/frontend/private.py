@@ -26,6 +26,9 @@ _NAMES = {
     "poisson": "random.core:_poisson_impl_local",
     "ragged_dot": "lax.lax:_ragged_dot_general_impl",
     "interpret_pallas": "pallas.hlo_interpreter:pallas_call_hlo_interpret",
+    # Reading a serialised export whose pytrees' classes are not at hand.
+    "exported_table": "export.serialization_generated:Exported",
+    "deserialize_exported": "export.serialization:_deserialize_exported",
     # For `outjax.jit`, where the public way takes microseconds.
     "Array": "array:ArrayImpl",
     "KeyArray": "random.prng:PRNGKeyArray",

@@ -28,9 +28,11 @@ from outjax.loading.values import (
 
 def _equal(left: Dim, right: Dim) -> bool:
     """`==` on symbolic sizes is silently false where it cannot tell."""
-    if left != right and not (surely_le(left + 1, right) or surely_le(right + 1, left)):
-        raise Undecided
-    return left == right
+    if surely_le(left + 1, right) or surely_le(right + 1, left):
+        return False
+    if surely_le(left, right) and surely_le(right, left):
+        return True
+    raise Undecided
 
 
 _ON_SIZES: dict[str, Callable[..., Any]] = {
@@ -163,7 +165,7 @@ def widened(x: Value) -> Value:
 
 def bounds(dtype: Any) -> tuple[Any, Any]:
     """The least and the greatest value of a type."""
-    if is_float(dtype):
+    if jnp.issubdtype(dtype, jnp.inexact):
         return -np.inf, np.inf
     return (False, True) if dtype == np.bool_ else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
 

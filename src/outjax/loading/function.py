@@ -17,8 +17,10 @@ from outjax.errors import OutjaxError, Refusal, UnsupportedOpError, UsageError
 from outjax.files.signature import MAIN, Signature
 from outjax.ir.sizes import is_static
 from outjax.loading import arguments
+from outjax.loading.counts import NeedsCount
 from outjax.loading.gradients import with_stored_vjp
-from outjax.loading.quantised import unpacked
+from outjax.loading.padded import with_counts_padded
+from outjax.loading.quantised import Packed, unpacked
 from outjax.loading.values import (
     NeedsValue,
     Value,
@@ -50,8 +52,9 @@ class _Compiled:
 
     def __init__(self, entry: Entry) -> None:
         self._entry = entry
-        self._needing_values: set[Any] = set()  # the input shapes for which `jit` failed
+        self._needs: dict[Any, type] = {}  # by the input shapes for which `jit` failed
         self._jitted = jax.jit(self._trace, static_argnums=2)
+        self._padded = jax.jit(self._trace_padded)
 
     def _run(self, run: Interpreter, weights: Any, inputs: Sequence[Value]) -> list[jax.Array]:
         if self._entry.exported_by_outjax:
@@ -72,16 +75,25 @@ class _Compiled:
         function = with_stored_vjp(flat(self._entry.run), flat(self._entry.gradient))
         return function(list(weights.values()), list(inputs))
 
+    def _trace_padded(self, weights: Any, inputs: Sequence[Value]) -> list[jax.Array]:
+        return with_counts_padded(functools.partial(self._run, self._entry.run), weights, inputs)
+
     def __call__(self, weights: Any, inputs: Sequence[Value], stored_vjp: bool) -> list[jax.Array]:
         narrows = all(fits(x, canonical(x.dtype)) for x in inputs if is_known(x))
-        shapes = tuple(x.shape for x in inputs)
-        if narrows and shapes not in self._needing_values:
+        shapes = str([x.shape for x in inputs])
+        if narrows and shapes not in self._needs:
             try:
                 return self._jitted(weights, inputs, stored_vjp)
-            except NeedsValue:
-                if not all(map(is_static, shapes)):
+            except NeedsValue as need:
+                if not isinstance(need, NeedsCount) and not all(is_static(x.shape) for x in inputs):
                     raise
-                self._needing_values.add(shapes)
+                self._needs[shapes] = type(need)
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((weights, inputs)))
+        if is_traced and self._needs.get(shapes) is NeedsCount:
+            try:
+                return self._padded(weights, inputs)
+            except NeedsValue:
+                self._needs[shapes] = NeedsValue
         concrete = [x if isinstance(x, jax.core.Tracer) else np.asarray(x) for x in inputs]
         with jax.ensure_compile_time_eval():
             return self._run(self._entry.run, weights, concrete)
@@ -125,6 +137,10 @@ class LoadedFunction:
         state = (variable for entry in entries for variable in entry.signature.state)
         with jax.ensure_compile_time_eval():
             return {v.port.name: arguments.from_port(v.initial_value(), v.port) for v in state}
+
+    @property
+    def _is_quantised(self) -> bool:
+        return any(isinstance(x, Packed) and x.scale is not None for x in self._weights.values())
 
     @functools.cached_property
     def signatures(self) -> dict[str, "LoadedFunction"]:

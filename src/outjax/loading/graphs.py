@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import random
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
@@ -11,7 +12,9 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from jax.core import Tracer
 
+from outjax.errors import OutjaxError, Refusal
 from outjax.files.description import LoadError, check_nesting
+from outjax.loading.obstacles import Obstacle, note_obstacle
 from outjax.loading.quantised import unpacked
 from outjax.loading.values import (
     NeedsValue,
@@ -212,6 +215,28 @@ class Context:
     scope: Scope
 
     def apply(self) -> list[Value]:
+        try:
+            return self._results()
+        except (OutjaxError, Refusal) as error:
+            note_obstacle(error, self._as_obstacle)
+            raise
+
+    def _as_obstacle(self) -> Obstacle:
+        """The step, after those that compute its traced operands from sizes alone."""
+        graph, scope = self.closure.graph, self.scope
+        measured = {key for key, x in scope.items() if is_known(x)}
+        earlier = []
+        for step in itertools.takewhile(lambda step: step is not self.step, graph.steps):
+            if step.rule.folds and step.reads <= measured and not measured >= {*step.outputs}:
+                measured.update(step.outputs)
+                earlier.append(step)
+        part = Graph((), (), tuple(earlier)).computing(self.step.reads)
+        part = replace(part, steps=(*part.steps, self.step))
+        part = replace(part, inputs=tuple(part.free))
+        operands = [scope.get(key) for key in part.inputs]
+        return Obstacle(self.step.label, operands, functools.partial(part.run, {}))
+
+    def _results(self) -> list[Value]:
         step, rule = self.step, self.step.rule
         keywords = dict(step.attributes)
         for name, graph in step.graphs.items():

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from outjax.errors import OutjaxError, UsageError
 from outjax.files.description import LFS_POINTER, Description, LoadError
-from outjax.targets.registry import FORMATS, Format, Lazy
+from outjax.targets.registry import READABLE, Format, Lazy
 
 if TYPE_CHECKING:
     from outjax.loading.function import LoadedFunction
@@ -18,13 +18,14 @@ _OTHER_FILES = {
     b"PK\x03\x04": "a zip archive, such as a PyTorch or Keras checkpoint, not ONNX or TFLite",
     b"\x1f\x8b": "compressed with gzip. Unpack it first",
     b"\x89HDF": "an HDF5 file, not ONNX or TFLite",
+    b"ML\xefR": "a bare MLIR module. Give the result of `Exported.serialize()`, which has more",
     b"GGUF": "a GGUF file, not ONNX or TFLite",
     b"<": "a web page or XML, not a model. Download the raw file",
 }
 
 
 def load(path: str | os.PathLike[str]) -> "LoadedFunction":
-    """Read an ONNX file, a TFLite file or a SavedModel folder as an ordinary JAX function.
+    """Read an ONNX or TFLite file, a SavedModel or a `jax.export` artifact as a JAX function.
 
     The result works under `jit`, `grad`, `jacfwd` and `vmap`, and can be exported again. Its
     `.weights` can be passed back in as `weights=`, and `.signatures` holds each function of a
@@ -43,7 +44,7 @@ def _read(location: str | os.PathLike[str], reader: Callable[[Format], Lazy | No
         raise UsageError(f"Expected the path of a model, not {type(location).__name__}.")
     path = Path(location).expanduser()
     with _naming(path):
-        format = FORMATS[_format_of(path)]
+        format = READABLE[_format_of(path)]
         if (read := reader(format)) is None:
             raise LoadError(f"outjax writes the {format.name} format, but does not read it back")
         return read.get()(path)
@@ -67,7 +68,12 @@ def _format_of(path: Path) -> str:
             raise LoadError(f"it is {kind}")
     if path.suffix.lower() == ".tflite":
         raise LoadError("it is not a TFLite file: it lacks the identifier TFL3")
-    return "onnx"
+    return "stablehlo" if _is_flatbuffer(head) else "onnx"
+
+
+def _is_flatbuffer(head: bytes) -> bool:
+    """An artifact has no identifier. It starts with a small offset, which no ONNX file does."""
+    return len(head) >= 8 and head[0] > 0 and head[0] % 4 == 0 and head[1:4] == bytes(3)
 
 
 @contextlib.contextmanager

@@ -9,8 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from outjax.files.description import LoadError
 from outjax.ir.sizes import Dim, is_symbolic
+from outjax.ir.types import nan_or_highest
 from outjax.loading.graphs import Closure, Graph
+from outjax.loading.obstacles import is_certain
 from outjax.loading.values import NeedsValue, Value, is_known, number, to_jax
 
 State: TypeAlias = Sequence[Value]
@@ -25,11 +28,38 @@ def branch(index: Value, branches: Sequence[Callable[[], State]]) -> State:
         return branches[int(number(index))]()
     traced = [lambda run=run: list(map(to_jax, run())) for run in branches]
     try:
-        if index.dtype == bool:
-            return lax.cond(index.reshape(()), traced[1], traced[0])
-        return lax.switch(index.reshape(()), traced)
+        return _choose(index, traced)
+    except LoadError as error:
+        return _choose(index, _with_failures_as_nan(traced, error))
     except TypeError:  # the branches' results differ in shape
         return branches[int(number(index))]()
+
+
+def _choose(index: Array, branches: Sequence[Callable[[], State]]) -> State:
+    if index.dtype == bool:
+        return lax.cond(index.reshape(()), branches[1], branches[0])
+    return lax.switch(index.reshape(()), branches)
+
+
+def _with_failures_as_nan(
+    branches: Sequence[Callable[[], State]], failure: LoadError
+) -> list[Callable[[], State]]:
+    """A branch may not suit these shapes, as one for another sample rate. JAX cannot raise."""
+    types: dict[int, State] = {}
+    for n, run in reversed(list(enumerate(branches))):
+        try:
+            types[n] = jax.eval_shape(run)
+        except LoadError as error:
+            if not is_certain(error, bool(types)):
+                raise
+    if not types:
+        raise failure
+
+    def give_nan() -> State:
+        results = next(iter(types.values()))
+        return [jnp.full(y.shape, nan_or_highest(y.dtype), y.dtype) for y in results]
+
+    return [run if n in types else give_nan for n, run in enumerate(branches)]
 
 
 def unchanged(body: Graph) -> list[bool]:
@@ -76,7 +106,9 @@ class Loop:
         following = [new.astype(old.dtype) for new, old in zip(following, carried)]
         return following, list(map(to_jax, results[len(self.state) :]))
 
-    def repeat(self, trips: Dim, sequences: Sequence[Array] = ()) -> list[Value]:
+    def repeat(
+        self, trips: Dim, sequences: Sequence[Array] = (), reverse: bool = False
+    ) -> list[Value]:
         """A scan, unless the shapes change from one trip to the next."""
         start = self._carried(self.state)
         try:
@@ -84,10 +116,10 @@ class Loop:
             items = sequences, jnp.arange(trips) if is_symbolic(trips) and not sequences else None
             length = None if is_symbolic(trips) else trips
             carried, stacks = lax.scan(
-                lambda x, item: self._advance(x, item[0]), start, items, length
+                lambda x, item: self._advance(x, item[0]), start, items, length, reverse
             )
         except NeedsValue:
-            if not isinstance(trips, int) or not 0 < trips <= _MOST_UNROLLED:
+            if reverse or not isinstance(trips, int) or not 0 < trips <= _MOST_UNROLLED:
                 raise
             return self.unroll(lambda trip, _: np.bool_(trip < trips), sequences)
         return [*self._whole(carried), *stacks]

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from outjax.ir.sizes import Dim, is_static, is_symbolic
+from outjax.ir.sizes import Dim, is_static, is_symbolic, surely_le
 from outjax.loading.graphs import Context, Rule
+from outjax.loading.obstacles import expect
 from outjax.loading.values import (
     NeedsValue,
     Undecided,
@@ -131,7 +132,22 @@ def take(x: Value, indices: Value, axis: int) -> Value:
             return x[(slice(None),) * axis + (int(indices),)]
         if namespace(x, indices) is np:
             return np.take(x, indices, axis)
-    return to_jax(x).at[(slice(None),) * axis + (to_jax(indices),)].get(mode="clip")
+    return _read(to_jax(x), axis, (to_jax(indices),))
+
+
+def _read(x: Array, first: int, indices: Sequence[Array]) -> Array:
+    """Index the axes from `first` on. JAX reads none that may be empty, so such a one is padded."""
+    at = list(indices)
+    for n, size in enumerate(x.shape[first : first + len(at)]):
+        if is_symbolic(size) and not surely_le(1, size):
+            at[n] = jnp.where(at[n] < 0, at[n] + size, at[n])
+            x = pad(x, [(0, int(axis == first + n)) for axis in range(x.ndim)], None)
+    return x.at[(*[slice(None)] * first, *at)].get(mode="clip")
+
+
+def grid(shape: Sequence[Dim]) -> list[Array]:
+    """As `jnp.indices`, which takes no free sizes."""
+    return [lax.broadcasted_iota(np.int32, shape, axis) for axis in range(len(shape))]
 
 
 def coordinates(indices: Array) -> tuple[Array, ...]:
@@ -146,7 +162,7 @@ def over_batch(function: Any, batch_axes: int) -> Any:
 
 
 def gather_nd(x: Array, indices: Array, batch_axes: int = 0) -> Array:
-    return over_batch(lambda x, at: x.at[coordinates(at)].get(mode="clip"), batch_axes)(x, indices)
+    return over_batch(lambda x, at: _read(x, 0, coordinates(at)), batch_axes)(x, indices)
 
 
 def pad(x: Value, widths: Sequence[tuple[Dim, Dim]], fill: Value) -> Array:
@@ -154,6 +170,14 @@ def pad(x: Value, widths: Sequence[tuple[Dim, Dim]], fill: Value) -> Array:
     x = to_jax(x)
     value = jnp.zeros((), x.dtype) if fill is None else to_jax(fill).reshape(()).astype(x.dtype)
     return lax.pad(x, value, [(low, high, 0) for low, high in widths])
+
+
+def pad_with_own(x: Array, widths: Sequence[tuple[Dim, Dim]], mode: str) -> Array:
+    """With the elements at the edges, in one of NumPy's modes."""
+    for size, width in ((size, width) for size, pair in zip(x.shape, widths) for width in pair):
+        if mode != "edge" and width != 0:
+            expect(size - (mode == "reflect"), width)
+    return jnp.pad(x, widths, mode)
 
 
 def unique(x: np.ndarray, axis: int | None, in_order: bool) -> list[np.ndarray]:

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from outjax.ir.sizes import Dim, is_static
 from outjax.loading.arithmetic import bounds, widened
+from outjax.loading.obstacles import expect
 from outjax.loading.values import Value, is_float, is_known, namespace
 
 Padding: TypeAlias = Sequence[tuple[Dim, Dim]]
@@ -20,6 +21,45 @@ def same_padding(size: Dim, extent: int, stride: int) -> tuple[Dim, Dim]:
     """What gives `ceil(size / stride)` windows, with the odd element at the end."""
     total = jax.core.max_dim(((size + stride - 1) // stride - 1) * stride + extent - size, 0)
     return total // 2, total - total // 2
+
+
+def expect_room(sizes: Sequence[Dim], extents: Sequence[int], padding: Padding = ()) -> None:
+    """Runtimes refuse a window that does not fit once."""
+    for size, extent, pair in zip(sizes, extents, padding or [(0, 0)] * len(sizes)):
+        expect(size + sum(pair), extent)
+
+
+def convolve(
+    x: Array,
+    kernel: Array,
+    strides: Sequence[int],
+    padding: Padding,
+    spread: Sequence[int] | None,
+    dilations: Sequence[int] | None,
+    layout: Any,
+    *groups: Any,
+    **options: Any,
+) -> Array:
+    """`lax.conv_general_dilated`, whose padding cannot depend on free sizes unless it is SAME."""
+    layout, stated = lax.conv_dimension_numbers(x.shape, kernel.shape, layout), padding
+    axes, ones = layout.lhs_spec[2:], [1] * len(padding)
+    if not all(map(is_static, padding)):
+        extents = [
+            (kernel.shape[n] - 1) * d + 1 for n, d in zip(layout.rhs_spec[2:], dilations or ones)
+        ]
+        same = lax.padtype_to_pads([x.shape[n] for n in axes], extents, strides, "SAME")
+        own = list(map(same_padding, (x.shape[n] for n in axes), extents, strides))
+        if list(padding) in (same, own) and list(spread or ones) == ones:
+            stated, spread = "SAME", None  # type: ignore[assignment]
+        else:
+            widths = {n: (*pair, gap - 1) for n, pair, gap in zip(axes, padding, spread or ones)}
+            x = lax.pad(
+                x, jnp.zeros((), x.dtype), [widths.get(n, (0, 0, 0)) for n in range(x.ndim)]
+            )
+            stated, spread = [(0, 0)] * len(axes), None
+    return lax.conv_general_dilated(
+        x, kernel, strides, stated, spread, dilations, layout, *groups, **options
+    )
 
 
 def max_pool(x: Array, window: Any, strides: Any, padding: Padding, dilations: Any = None) -> Array:

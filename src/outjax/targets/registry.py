@@ -92,6 +92,17 @@ _FORMATS = (
     Format("web", "a browser", None, Lazy("web.target:WebTarget")),
 )
 FORMATS = {format.name: format for format in _FORMATS}
+READABLE = FORMATS | {
+    "stablehlo": Format(
+        "stablehlo",
+        "XLA",
+        None,
+        Lazy("protocol:Target"),  # it is never written
+        Lazy("stablehlo.runner:opener"),
+        Lazy("stablehlo.artifact:describe_artifact"),
+        Lazy("stablehlo.loader:load_artifact"),
+    )
+}
 
 
 def choose_format(path: Path, name: str | None) -> Format:

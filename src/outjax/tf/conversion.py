@@ -2,13 +2,12 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import subjaxprs
 
 from outjax.errors import Problem, UsageError
 from outjax.frontend import compat
@@ -130,17 +129,10 @@ def _with_static_shape(tensor: Tensor, type: Type) -> Tensor:
     return tensor if tensor.shape.is_subtype_of(shape) else tf.ensure_shape(tensor, shape)
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    jaxpr = compat.open_jaxpr(jaxpr)[0]
-    yield from jaxpr.eqns
-    for inner in subjaxprs(jaxpr):
-        yield from _equations(inner)
-
-
 def _refuse_platform_branches(jaxpr: Any) -> None:
     """JAX's own uses of `platform_dependent` agree across platforms, but a user's need not."""
     library = os.path.dirname(jax.__file__) + os.sep
-    for eqn in _equations(jaxpr):
+    for eqn in compat.equations(jaxpr):
         if eqn.primitive.name != "platform_index":
             continue
         calls = itertools.pairwise(code for code, _ in compat.frames(eqn))
@@ -186,7 +178,9 @@ class _Conversion:
             jaxpr = jax.make_jaxpr(flat)(*(type.abstract() for type in real_types))
         if set(platforms) - {"cpu"}:
             _refuse_platform_branches(jaxpr)
-        self.reads_variables = any(eqn.primitive is read_variables for eqn in _equations(jaxpr))
+        self.reads_variables = any(
+            eqn.primitive is read_variables for eqn in compat.equations(jaxpr)
+        )
         self._lowered = Lowered(jaxpr)
 
     def __call__(self, tensors: Sequence[Tensor], with_gradient: bool) -> Any:

@@ -1,5 +1,6 @@
 """A SavedModel on disk. Imports no JAX."""
 
+import tempfile
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -54,3 +55,20 @@ def count_operators(meta_graph: Any) -> Counter[str]:
             for called in (attr.func, *attr.list.func):
                 running += functions.pop(called.name).node_def if called.name in functions else []
     return Counter(node.op for node in running if node.op not in _PLUMBING)
+
+
+def restore(folder: Path) -> Any:
+    """As `tf.saved_model.load`, which fails on an optimiser's slots that Keras 2 saved."""
+    proto = read_proto(folder)
+    graph = serving_graph(proto)
+    tags, nodes = list(graph.meta_info_def.tags), graph.object_graph_def.nodes
+    if not any(node.slot_variables for node in nodes):
+        return tf.saved_model.load(str(folder), tags)
+    for node in nodes:
+        del node.slot_variables[:]
+    with tempfile.TemporaryDirectory() as copy:
+        Path(copy, "saved_model.pb").write_bytes(proto.SerializeToString())
+        for name in ("variables", "assets"):
+            Path(copy, name).symlink_to(folder.resolve() / name)
+        options = tf.saved_model.LoadOptions(allow_partial_checkpoint=True)
+        return tf.saved_model.load(copy, tags, options)

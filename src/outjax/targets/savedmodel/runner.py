@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from outjax.targets.savedmodel.compat import tf
+from outjax.targets.savedmodel.folder import restore
 
 
 def _open(path: Path, function: str, names: Sequence[str]) -> Callable[..., Any]:
-    model = tf.saved_model.load(str(path))
+    model = restore(path)
     return lambda *xs: model.signatures[function](**dict(zip(names, map(tf.constant, xs))))
 
 

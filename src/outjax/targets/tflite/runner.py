@@ -29,7 +29,8 @@ class Runner:
         self.interpreter = open_interpreter(path, threads)
         # The public signature runner takes keywords, loses the order, and resizes at each call.
         self._native = self.interpreter._interpreter
-        self._index = self._native.GetSubgraphIndexFromSignature(signature) if signature else 0
+        is_named = signature and self.interpreter.get_signature_list()
+        self._index = self._native.GetSubgraphIndexFromSignature(signature) if is_named else 0
         subgraph = schema.Model.GetRootAs(np.memmap(path, mode="r")).Subgraphs(self._index)
         self._inputs = [subgraph.Inputs(i) for i in range(subgraph.InputsLength())]
         self._outputs = [subgraph.Outputs(i) for i in range(subgraph.OutputsLength())]

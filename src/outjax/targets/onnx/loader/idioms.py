@@ -11,6 +11,7 @@ from jax.core import Tracer
 
 from outjax.loading import arithmetic, shapes
 from outjax.loading.graphs import ALL_OPERANDS, Context, Graph, Key, Rule, Step
+from outjax.loading.quantised import straight_through
 from outjax.loading.values import (
     NeedsValue,
     Value,
@@ -53,6 +54,21 @@ def _masked_scatter(graph: Graph, step: Step) -> Step | None:
         return None
     inputs = (step.inputs[0], indices.inputs[0], updates.inputs[0], nonzero.inputs[0])
     return replace(step, rule=Rule(_scatter_where), inputs=inputs)
+
+
+def _scatter_flat(x: Array, indices: Array, updates: Array, **reduction: str) -> Array:
+    each = jnp.broadcast_to(updates.reshape(-1), indices.shape[:1])
+    return RULES["ScatterND"].function(x, indices, each, **reduction)
+
+
+def _masked_assignment(graph: Graph, step: Step) -> Step | None:
+    """PyTorch's `x[mask] = y` counts the mask a second way, to expand `y` to one for each."""
+    expand = _source(graph, step.inputs[2], "Reshape", "Expand")
+    if not expand or not _source(graph, expand.inputs[-1], "ReduceSum", "Cast", "Reshape"):
+        return None
+    if not _source(graph, step.inputs[1], "Transpose", "NonZero"):
+        return None
+    return replace(step, rule=Rule(_scatter_flat), inputs=(*step.inputs[:2], expand.inputs[0]))
 
 
 def _splice(x: Value, middle: Value, *bounds: Value, axis: int, context: Context) -> Value:
@@ -99,6 +115,35 @@ def _floor_division(graph: Graph, step: Step) -> Step | None:
     return replace(step, rule=Rule(_divide_down, folds=True), inputs=modulus.inputs)
 
 
+def _angle(y: Array, x: Array) -> Array:
+    x = jnp.where((x == 0) & (y == 0), 1, x)
+    return straight_through(jnp.arctan(y / x), jnp.arctan2(y, x))
+
+
+def _phase(graph: Graph, step: Step) -> Step | None:
+    """The first step of PyTorch's `atan2`, which then corrects it by the operands' signs.
+
+    The phase of an empty bin of a spectrum is 0 / 0 here, where a less exact FFT leaves noise.
+    """
+    ratio = _source(graph, step.inputs[0], "Div")
+    tests = (other for other in graph.steps if other.rule in (RULES["Greater"], RULES["Less"]))
+    if not ratio or not {other.inputs[0] for other in tests} >= set(ratio.inputs):
+        return None
+    return replace(step, rule=Rule(_angle), inputs=ratio.inputs)
+
+
+def _root(x: Array) -> Array:
+    return straight_through(jnp.sqrt(x), jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
+def _magnitude(graph: Graph, step: Step) -> Step | None:
+    """The root of a sum of squares. At zero its slope is 0, as that of `abs` and `norm` is."""
+    total = _source(graph, step.inputs[0], "Add") or _source(graph, step.inputs[0], "ReduceSum")
+    terms = total.inputs[: 1 + (total.rule is RULES["Add"])] if total else ()
+    is_norm = terms and all(_source(graph, term, "Pow") for term in terms)
+    return replace(step, rule=Rule(_root)) if is_norm else None
+
+
 def _bounds(*parts: Value, axis: int) -> Value:
     if namespace(*parts) is jnp:
         parts = tuple(to_jax(saturated(part)) for part in parts)
@@ -118,8 +163,11 @@ def _slice_bounds(graph: Graph) -> set[Key]:
 # By the last operator of the run, and how many inputs it has.
 _IDIOMS = [
     ("ScatterND", 3, _masked_scatter),
+    ("ScatterND", 3, _masked_assignment),
     ("Concat", 3, _slice_update),
     ("Div", 2, _floor_division),
+    ("Atan", 1, _phase),
+    ("Sqrt", 1, _magnitude),
 ]
 
 
@@ -130,8 +178,9 @@ def with_idioms_merged(graph: Graph) -> Graph:
         if step.rule is RULES["Concat"] and bounds.issuperset(step.outputs):
             return replace(step, rule=Rule(_bounds, folds=True, raw=ALL_OPERANDS, affine=True))
         for operator, count, match in _IDIOMS:
-            if step.rule is RULES[operator] and len(step.inputs) == count:
-                return match(graph, step) or step
+            is_last = step.rule is RULES[operator] and len(step.inputs) == count
+            if is_last and (found := match(graph, step)):
+                return found
         return step
 
     return replace(graph, steps=tuple(map(merged, graph.steps)))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from outjax.errors import Refusal
 from outjax.ir.sizes import Dim
@@ -90,7 +90,8 @@ class Window(NamedTuple):
 @RULES.add("Conv")
 def convolve(x: Array, kernel: Array, bias: Value = None, *, group: int = 1, **moves: Any) -> Array:
     window = Window.over(x.shape[2:], **{**moves, "kernel_shape": kernel.shape[2:]})
-    y = lax.conv_general_dilated(
+    windows.expect_room(x.shape[2:], window.extents, window.padding)
+    y = windows.convolve(
         x, kernel, window.strides, window.padding, None, window.dilations, None, group
     )
     return y if bias is None else y + per_channel(bias, y)
@@ -129,7 +130,7 @@ def _load_conv_transpose(
     inputs, outputs = kernel.shape[0] // group, kernel.shape[1]
     turned = kernel.reshape(group, inputs, outputs, *space).swapaxes(1, 2)
     turned = jnp.flip(turned.reshape(group * outputs, inputs, *space), range(2, x.ndim))
-    y = lax.conv_general_dilated(
+    y = windows.convolve(
         x, turned, [1] * len(sizes), padding, window.strides, window.dilations, None, group
     )
     return y if bias is None else y + per_channel(bias, y)
@@ -166,6 +167,7 @@ def _pool(
 ) -> Any:
     stated = Window.over(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
     window = stated.rounded_up(x.shape[2:]) if ceil_mode else stated
+    windows.expect_room(x.shape[2:], window.extents, window.padding)
     if kind == "lp":
         return windows.sum_pool(jnp.abs(x) ** p, *window.on_all_axes()) ** (1 / p)
     if kind == "average":

@@ -3,21 +3,43 @@
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
+from outjax.ir.sizes import Dim
 from outjax.loading import shapes
-from outjax.loading.graphs import Rule
-from outjax.loading.values import Value, is_float, known, number
+from outjax.loading.counts import nonzero
+from outjax.loading.graphs import Context, Key, Rule
+from outjax.loading.obstacles import expect
+from outjax.loading.values import Value, is_float, is_known, known, number, to_jax
 from outjax.targets.onnx.loader.table import RULES
 
-RULES["Gather"] = Rule(
-    lambda x, indices, *, axis=0: shapes.take(x, indices, axis), folds=True, raw=(1,), affine=True
-)
 RULES["GatherND"] = Rule(lambda x, at, *, batch_dims=0: shapes.gather_nd(x, at, batch_dims))
-RULES["NonZero"] = Rule(lambda x: np.argwhere(known(x)).T, static=(0,))
+RULES["NonZero"] = Rule(lambda x: nonzero(x).T, raw=(0,), untrained=(0,))
 
 _UPDATES = {"none": "set", "add": "add", "mul": "multiply", "max": "max", "min": "min"}
+
+
+def _count_limit(context: Context, key: Key) -> Dim | None:
+    """What traced indices stay below, if they count positions up to a free size."""
+    step = context.closure.graph.producers.get(key)
+    if step is None:
+        return None
+    operands: list[Value] = [context.scope.get(name) for name in step.inputs]
+    if step.rule is shapes.RANGE and all(map(is_known, operands)):
+        return number(operands[1]) if number(operands[2]) == 1 else None
+    if any(step.rule is RULES[name] for name in ("Cast", "Expand", "Reshape", "Unsqueeze")):
+        return _count_limit(context, step.inputs[0])
+    if step.rule is RULES["Add"] and is_known(operands[1]) and operands[1].size == 1:
+        limit = _count_limit(context, step.inputs[0])
+        return None if limit is None else limit + number(operands[1])
+    return None
+
+
+@RULES.add("Gather", folds=True, raw=(1,), affine=True)
+def _load_gather(x: Value, indices: Value, *, axis: int = 0, context: Context) -> Value:
+    if (limit := _count_limit(context, context.step.inputs[1])) is not None:
+        expect(x.shape[axis], limit)
+    return shapes.take(x, indices, axis)
 
 
 def _scatter(x: Array, at: tuple[Array, ...], updates: Array, reduction: str) -> Array:
@@ -36,7 +58,7 @@ def _load_scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str
 def _load_scatter_elements(
     x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str = "none"
 ) -> Array:
-    at = list(jnp.indices(indices.shape, indices.dtype, sparse=True))
+    at = shapes.grid(indices.shape)
     at[axis] = indices
     return _scatter(x, tuple(at), updates, reduction)
 
@@ -81,9 +103,9 @@ def _load_top_k(
     return [jnp.moveaxis(ordered(values), -1, axis), jnp.moveaxis(indices, -1, axis)]
 
 
-@RULES.add("Compress", static=(1,))
-def _load_compress(x: Array, condition: Value, *, axis: int | None = None) -> Array:
-    return jnp.take(x, np.flatnonzero(known(condition)), axis)
+@RULES.add("Compress")
+def _load_compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
+    return jnp.take(x, to_jax(nonzero(condition)[:, 0]), axis)
 
 
 @RULES.add("Unique", static=(0,))

@@ -12,9 +12,11 @@ import numpy as np
 from jax import Array
 
 from outjax.errors import Refusal
-from outjax.loading import windows
+from outjax.loading import shapes, windows
+from outjax.loading.counts import padded, selected
+from outjax.loading.detection import select_boxes
 from outjax.loading.graphs import Context
-from outjax.loading.values import Value, known, number
+from outjax.loading.values import Value, number, saturated
 from outjax.targets.onnx.loader.table import RULES
 
 
@@ -106,34 +108,32 @@ def _load_roi_align(
     return jax.lax.map(lambda pair: pool(*pair), (boxes, images)).astype(x.dtype)
 
 
-@RULES.add("NonMaxSuppression", static=range(5))
+@RULES.add("NonMaxSuppression", static=(2,), untrained=(3, 4))
 def _load_non_max_suppression(
-    boxes: Value,
-    scores: Value,
+    boxes: Array,
+    scores: Array,
     most: Value = None,
-    overlap: Value = None,
+    allowed: Value = None,
     least: Value = None,
     *,
     center_point_box: int = 0,
-) -> np.ndarray:
-    first, second = np.split(known(boxes), 2, -1)
+) -> Array:
+    boxes, scores = padded(boxes, 0), padded(scores, -np.inf)
     if center_point_box:
-        first, second = first - second / 2, first + second / 2
-    lows, highs = np.minimum(first, second), np.maximum(first, second)
-    areas = np.prod(highs - lows, -1)
-    limit, allowed = (0 if value is None else number(value) for value in (most, overlap))
-    selected = []
-    for image, label in np.ndindex(scores.shape[:2]):
-        row, low, high, area = known(scores)[image, label], lows[image], highs[image], areas[image]
-        left = np.argsort(-row, kind="stable")
-        left = left if least is None else left[row[left] > number(least)]
-        for _ in range(min(limit, len(left))):
-            if not len(left):
-                break
-            best, left = left[0], left[1:]
-            selected.append((image, label, best))
-            sides = np.minimum(high[best], high[left]) - np.maximum(low[best], low[left])
-            shared = np.prod(np.maximum(sides, 0), -1)
-            union = np.maximum(area[best] + area[left] - shared, np.finfo(np.float32).tiny)
-            left = left[shared / union <= allowed]
-    return np.array(selected, np.int64).reshape(-1, 3)
+        centres, sides = jnp.split(boxes, 2, -1)
+        boxes = jnp.concatenate([centres - sides / 2, centres + sides / 2], -1)
+    limit = 0 if most is None else jax.core.max_dim(number(saturated(most)), 0)
+    limit = jax.core.min_dim(limit, scores.shape[2])
+    if 0 in (limit, *scores.shape):
+        return jnp.zeros((0, 3), jnp.int32)
+    threshold = 0 if allowed is None else allowed.reshape(())
+    select = functools.partial(
+        select_boxes,
+        most=limit,
+        least=-np.inf if least is None else least.reshape(()),
+        rescore=lambda scores, overlaps: jnp.where(overlaps > threshold, -jnp.inf, scores),
+    )
+    indices, _, count = jax.vmap(jax.vmap(select, (None, 0)))(boxes, scores)
+    image, label, rank = shapes.grid(indices.shape)
+    rows = jnp.stack([image, label, indices], -1).reshape(-1, 3)
+    return selected(rows, (rank < count[..., None]).reshape(-1))

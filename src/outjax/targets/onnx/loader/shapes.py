@@ -129,7 +129,9 @@ def _load_pad(
         )
     least, most = jax.core.min_dim, jax.core.max_dim
     cropped = shapes.pad(x, [(least(low, 0), least(high, 0)) for low, high in widths], None)
-    return jnp.pad(cropped, [(most(low, 0), most(high, 0)) for low, high in widths], mode)
+    return shapes.pad_with_own(
+        cropped, [(most(low, 0), most(high, 0)) for low, high in widths], mode
+    )
 
 
 @RULES.add("DepthToSpace")

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from outjax.ir.sizes import Dim
 from outjax.loading.graphs import Context
+from outjax.loading.obstacles import expect
 from outjax.loading.values import Value, number
 from outjax.targets.onnx.loader.reading import dtype_of_code
 from outjax.targets.onnx.loader.table import RULES
@@ -55,6 +56,7 @@ def _load_stft(
 ) -> Array:
     size, hop = window.shape[0] if length is None else number(length), number(step)
     samples = signal if signal.ndim == 2 else _joined(signal)
+    expect(samples.shape[1], size)
     starts = jnp.arange((samples.shape[1] - size) // hop + 1) * hop
     frames = samples[:, starts[:, None] + jnp.arange(size)]
     spectrum = jnp.fft.fft(frames if window is None else frames * window)

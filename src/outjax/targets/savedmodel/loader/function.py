@@ -47,6 +47,7 @@ class Translation:
         unknown = [op for op in ops if op.type not in RULES and op.type not in _HARMLESS]
         self.unknown_ops = sorted({op.type for op in unknown})
         self.effects = sorted({op.type for op in unknown if compat.is_stateful(op)})
+        self.has_modules = any(op.type == "XlaCallModule" for op in ops)
         self._is_wide = any(map(_needs_x64, ops))
 
     def check(self) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from outjax.errors import OutjaxError, Refusal
 from outjax.loading.graphs import ALL_OPERANDS, Rule, Rules
+from outjax.loading.obstacles import Obstacle, note_obstacle
 from outjax.loading.values import Value, apply_rule, has_symbols, is_known, is_small
 from outjax.targets.savedmodel import compat
 from outjax.targets.savedmodel.compat import FuncGraph, Operation, Tensor, tf
@@ -112,8 +113,17 @@ class Frame:
             jax.errors.InconclusiveDimensionOperation,
             tf.errors.OpError,
         ) as error:
+            note_obstacle(
+                error, lambda: Obstacle(op.type, inputs, functools.partial(self._try, op))
+            )
             reason = str(error).strip().partition("\n")[0][:200]
             raise Untranslatable(f"{op.type} ({reason})") from error
+
+    def _try(self, op: Operation, inputs: Sequence[Value]) -> None:
+        try:
+            self._compute(op, list(inputs))
+        except Untranslatable as why:
+            raise Refusal(str(why)) from None
 
 
 def _is_constant(op: Operation, inputs: list[Value]) -> bool:

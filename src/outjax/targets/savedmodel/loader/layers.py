@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from outjax.errors import Refusal
 from outjax.loading.values import Value, numbers
-from outjax.loading.windows import average_pool, max_pool, same_padding
+from outjax.loading.windows import average_pool, expect_room, max_pool, same_padding
 from outjax.targets.savedmodel.compat import Operation
 from outjax.targets.savedmodel.loader.interpreter import attribute, translates
 
@@ -90,6 +90,10 @@ def _convolve(x: Array, kernel: Array, *, op: Operation) -> Array:
     layout, padding = attribute(op, "data_format"), _padding(op)
     if op.type.startswith("Depthwise"):
         kernel = kernel.reshape(*kernel.shape[:2], 1, -1)
+    if padding == "VALID":
+        dilations = _spatial(op.get_attr("dilations"), layout)
+        extents = [(size - 1) * dilation + 1 for size, dilation in zip(kernel.shape, dilations)]
+        expect_room(_spatial(x.shape, layout), extents)
     return lax.conv_general_dilated(
         x,
         kernel,
@@ -123,6 +127,7 @@ def _load_pool(x: Array, *, ksize: list[int], strides: list[int], op: Operation)
     if isinstance(padding, str):
         axes = zip(x.shape, ksize, strides)
         padding = [same_padding(*axis) if padding == "SAME" else (0, 0) for axis in axes]
+    expect_room(x.shape, ksize, padding)
     return (max_pool if op.type.startswith("Max") else average_pool)(x, ksize, strides, padding)
 
 

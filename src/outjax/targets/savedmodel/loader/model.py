@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from outjax.errors import UnsupportedOpError
+from outjax.errors import UnsupportedOpError, UsageError
 from outjax.files.description import (
     ANY_SHAPE,
     ANY_SIZE,
@@ -24,6 +24,10 @@ from outjax.targets.savedmodel.compat import Tensor, tf
 from outjax.targets.savedmodel.loader import Translation, Untranslatable
 from outjax.targets.savedmodel.loader.calling import call_tf
 
+_TENSORFLOW_ERRORS = (
+    *(tf.errors.OpError, AttributeError, LookupError),
+    *(OSError, RuntimeError, TypeError, ValueError),
+)
 _CALL_TF = "Load it with tf.saved_model.load, and pass its function to outjax.tf.call_tf."
 
 
@@ -39,7 +43,7 @@ def load_savedmodel(path: Path) -> LoadedFunction:
     if not signatures:
         raise LoadError(f"it has no signature of numbers alone.\n  {_CALL_TF}")
     try:
-        model = _Model(tf.saved_model.load(str(path), list(meta_graph.meta_info_def.tags)))
+        model = _Model(folder.restore(path))
         is_ours = (path / folder.METADATA).is_file()
         entries = {}
         for name, stored in signatures.items():
@@ -48,9 +52,9 @@ def load_savedmodel(path: Path) -> LoadedFunction:
                 name if signature is stored else folder.pure_name(name), signature
             )
             entries[name] = Entry(signature, run, exported_by_outjax=is_ours)
-    except (tf.errors.OpError, LookupError, OSError, RuntimeError, TypeError, ValueError) as error:
+    except _TENSORFLOW_ERRORS as error:
         raise LoadError(f"TensorFlow cannot read it: {str(error).strip()[:400]}") from None
-    return LoadedFunction(path, entries, model.weights)
+    return LoadedFunction(path, entries, model.weights, () if is_ours else model.untrained)
 
 
 def describe_savedmodel(path: Path) -> Description:
@@ -96,6 +100,7 @@ class _Model:
         self._restored = restored
         self._names: dict[int, str] = {}
         self.weights: dict[str, np.ndarray] = {}
+        self.untrained: set[str] = set()
 
     def interpreter(self, name: str, signature: Signature) -> Interpreter:
         def flat(*tensors: Tensor) -> list[Tensor]:
@@ -106,7 +111,9 @@ class _Model:
         specs = [_spec(port) for port in signature.inputs]
         translation = Translation(compat.trace(flat, specs))
         function = translation.function()
-        if translation.unknown_ops and not _translates(translation, specs):
+        if (translation.unknown_ops or translation.has_modules) and not _translates(
+            translation, specs
+        ):
             on_host = call_tf(lambda *xs: flat(*(tf.cast(x, s.dtype) for x, s in zip(xs, specs))))
             return lambda _, inputs: on_host(*inputs)
         for variable in self._restored.signatures[name].variables:
@@ -133,6 +140,7 @@ class _Model:
             name = variable.name.removesuffix(":0")
             self._names[identity] = f"{name}_{len(self.weights)}" if name in self.weights else name
             self.weights[self._names[identity]] = variables.current_value(variable.handle)
+            self.untrained.update([] if variable.trainable else [self._names[identity]])
 
 
 def _spec(port: Port) -> Any:
@@ -151,4 +159,6 @@ def _translates(translation: Translation, specs: Sequence[Any]) -> bool:
         jax.eval_shape(translation.function(), variables.Reading(translation.handles).types, inputs)
     except Untranslatable:
         return False
+    except UsageError:  # a module takes other sizes than the trial's
+        pass
     return True

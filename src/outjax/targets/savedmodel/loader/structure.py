@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from outjax.errors import Refusal
 from outjax.loading import shapes
+from outjax.loading.shapes import pad_with_own
 from outjax.loading.values import (
     NeedsValue,
     Undecided,
@@ -121,7 +122,7 @@ def _load_pad(x: Array, amounts: Value, value: Value = None) -> Array:
 
 @translates("MirrorPad", raw=[1])
 def _load_mirror_pad(x: Array, amounts: Value, *, mode: str) -> Array:
-    return jnp.pad(x, np.reshape(numbers(amounts), (-1, 2)), mode.lower())
+    return pad_with_own(x, list(zip(numbers(amounts)[::2], numbers(amounts)[1::2])), mode.lower())
 
 
 @translates("Slice", folds=True, raw=[1, 2])

@@ -36,6 +36,8 @@ def _convolve(
     """The kernel's axes are space, inputs, outputs."""
     strides = (stride_d, stride_h, stride_w)[5 - x.ndim :]
     dilations = (dilation_d_factor, dilation_h_factor, dilation_w_factor)[5 - x.ndim :]
+    if _PADDINGS[padding] == "VALID":
+        windows.expect_room(x.shape[1:], [(k - 1) * d + 1 for k, d in zip(kernel.shape, dilations)])
     layout, groups = _LAYOUTS[x.ndim], x.shape[-1] // kernel.shape[-2]
     y = lax.conv_general_dilated(
         x, kernel, strides, _PADDINGS[padding], None, dilations, layout, groups
@@ -74,7 +76,7 @@ def _transposed(
         low = windows.same_padding(length, extent, stride)[0] if _PADDINGS[padding] == "SAME" else 0
         amounts.append((extent - 1 - low, length + low - (size - 1) * stride - 1))
     flipped, ones = jnp.flip(kernel.mT, range(len(strides))), [1] * len(strides)
-    y = lax.conv_general_dilated(x, flipped, ones, amounts, strides, None, _LAYOUTS[x.ndim])
+    y = windows.convolve(x, flipped, ones, amounts, strides, None, _LAYOUTS[x.ndim])
     return _biased(y, bias)
 
 
@@ -104,6 +106,8 @@ def _pool(
     stride_w: int = 1,
 ) -> Array:
     window, strides = (1, filter_height, filter_width, 1), (1, stride_h, stride_w, 1)
+    if _PADDINGS[padding] == "VALID":
+        windows.expect_room(x.shape, window)
     return function(
         x, window, strides, lax.padtype_to_pads(x.shape, window, strides, _PADDINGS[padding])
     )

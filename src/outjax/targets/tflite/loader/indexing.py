@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from outjax.loading import shapes
+from outjax.loading.counts import nonzero
 from outjax.loading.graphs import Rule
 from outjax.loading.values import Value, known, number, numbers, to_jax
 from outjax.targets.tflite.loader.table import RULES
@@ -15,7 +16,7 @@ from outjax.targets.tflite.loader.table import RULES
 RULES["GATHER_ND"] = Rule(shapes.gather_nd)
 RULES["EMBEDDING_LOOKUP"] = Rule(lambda indices, table: shapes.take(table, indices, 0))
 RULES["TOPK_V2"] = Rule(lambda x, k: lax.top_k(x, number(k)), static=(1,))
-RULES["WHERE"] = Rule(lambda condition: np.argwhere(known(condition)), static=(0,))
+RULES["WHERE"] = Rule(nonzero, raw=(0,))
 
 
 @RULES.add("GATHER", folds=True, raw=(1,), affine=True)

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from flatbuffers import flexbuffers
 
-from outjax.errors import require
 from outjax.files.description import LoadError, check_nesting, entry_points, refuse_operators
 from outjax.loading.function import Entry, LoadedFunction
 from outjax.loading.graphs import SAME, Graph, Key, Rule, Step
@@ -32,8 +32,6 @@ from outjax.targets.tflite.loader.reading import (
     text,
 )
 from outjax.targets.tflite.loader.table import ACTIVATIONS, RULES
-
-flexbuffers: Any = require("flatbuffers.flexbuffers", "tflite")
 
 for _family in (
     *("control", "detection", "elementwise", "images"),

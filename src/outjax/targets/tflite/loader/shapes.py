@@ -157,7 +157,7 @@ def _pairs(widths: Value) -> list[tuple[Any, Any]]:
 
 @RULES.add("MIRROR_PAD", static=(1,))
 def _load_mirror_pad(x: Array, widths: Value, *, mode: int = 0) -> Array:
-    return jnp.pad(x, _pairs(widths), "symmetric" if mode else "reflect")
+    return shapes.pad_with_own(x, _pairs(widths), "symmetric" if mode else "reflect")
 
 
 @RULES.add("STABLEHLO_PAD")

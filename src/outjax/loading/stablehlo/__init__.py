@@ -1,0 +1,1 @@
+"""A StableHLO module as a JAX function: of an artifact, `call_exported` or `XlaCallModule`."""

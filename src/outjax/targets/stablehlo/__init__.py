@@ -1,0 +1,1 @@
+"""Serialised `jax.export` artifacts, which outjax reads and does not write."""
