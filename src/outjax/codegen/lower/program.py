@@ -14,6 +14,7 @@ from outjax.codegen.loops.builder import Builder
 from outjax.codegen.loops.indices import Index
 from outjax.codegen.loops.ir import Block, Buffer, Call, Fail, Function, Program, Storage, Value
 from outjax.codegen.lower import elementwise, reductions
+from outjax.codegen.lower.chains import Chain, chained, lower_chain
 from outjax.codegen.lower.reader import Reader, Vector
 from outjax.codegen.machine import Machine
 from outjax.ir.sizes import estimated_size
@@ -80,10 +81,10 @@ class _Lowering:
 
     def steps(self, steps: Sequence[Step]) -> None:
         if sum(map(self.shared.length, steps)) <= _LONGEST_FUNCTION:
-            for step in steps:
+            for step in chained(steps, self.b.machine):
                 self._step(step)
             return
-        pending = list(reversed(steps))
+        pending = chained(steps, self.b.machine)[::-1]
         while pending:
             part = _Lowering(self.shared, self)
             while pending and part.b.count < _LONGEST_FUNCTION:
@@ -96,9 +97,13 @@ class _Lowering:
         name = f"{kind}{next(self.shared.numbers)}"
         return Function(name, Block(self.b.scope.statements), **parameters)
 
-    def _step(self, step: Step) -> None:
+    def _step(self, step: Step | Chain) -> None:
         b = self.b
         match step:
+            case Chain(maps):
+                is_large = sum(map(kernels.work, maps)) >= _LEAST_PARALLEL_WORK
+                is_parallel = is_large and b.machine.workers > 1 and not self.is_threaded
+                lower_chain(Reader(b, self.locate), step, is_parallel)
             case kernels.Repeat():
                 self._repeat(step)
             case kernels.Loop(test, condition, body):

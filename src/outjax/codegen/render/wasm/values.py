@@ -189,6 +189,12 @@ def _is_uniform(x: Value) -> bool:
     return x.op == "splat" or (x.op in ("and", "bitcast") and all(map(_is_uniform, x.args)))
 
 
+def _doublings(x: Value) -> int:
+    """`n` if it is an integer times `2**n`, else 0."""
+    factor = uniform(x.args[1]) if not x.is_float else None
+    return int(factor).bit_length() - 1 if factor and factor > 0 and factor.bit_count() == 1 else 0
+
+
 def _simd(out: Operands, x: Value) -> Callable[..., bytes] | None:
     """What makes a part of an elementwise op from the same part of each operand."""
     first, name = x.args[0], _NAMES.get(x.op, x.op)
@@ -210,12 +216,8 @@ def _simd(out: Operands, x: Value) -> Callable[..., bytes] | None:
             amount = _lane(out, x.args[1], 0) + op("i32.wrap_i64") * (x.width == 8)
             shift = amount + op(f"{shape}.shl" if name == "shl" else f"{shape}.shr_{_sign(x)}")
             return lambda a, _: a + shift
-        case "mul" if (
-            not x.is_float
-            and (factor := int(uniform(x.args[1]) or 0)).bit_count() == 1
-            and factor > 0
-        ):
-            return lambda a, _: a + i32(factor.bit_length() - 1) + op(f"{shape}.shl")
+        case "mul" if doublings := _doublings(x):
+            return lambda a, _: a + i32(doublings) + op(f"{shape}.shl")
         case "convert":
             if len(part_types(x)) != len(part_types(first)):
                 return None

@@ -13,14 +13,16 @@ async function openCompiled(entry, onProgress) {
     throw error;
   });
 
+  const names = { run: `${entry.name}.run`, end: `${entry.name}.end` };
+  const types = entry.outputs.map((port) => ARRAY_TYPES[port.dtype]);
+
   /** The engine's job for these inputs, and what makes outputs of its answer. */
   function prepare(tensors) {
     const given = tensors.map((tensor) => tensor.shape);
     const size = (expression) => evaluate(expression, given);
     const shapes = entry.shapes.map((shape) => shape.map(size));
-    const types = entry.outputs.map((port) => ARRAY_TYPES[port.dtype]);
     const job = {
-      name: entry.name,
+      names,
       sizes: entry.sizes.map(size),
       inputs: tensors.map(({ data }) => new Uint8Array(data.buffer, data.byteOffset, data.byteLength)),
       lengths: shapes.map((shape, i) => product(shape) * types[i].BYTES_PER_ELEMENT),
@@ -109,32 +111,36 @@ async function instantiate(module, data, dataStart) {
   };
   const { exports } = await WebAssembly.instantiate(module, { math });
   const { memory } = exports;
-  new Uint8Array(memory.buffer).set(data, dataStart);
-  const limit = memory.buffer.byteLength + 2 ** 31; // so that every index fits an i32
+  let bytes = new Uint8Array(memory.buffer);
+  let table = new Uint32Array(memory.buffer);
+  bytes.set(data, dataStart);
+  const limit = bytes.length + 2 ** 31; // so that every index fits an i32
 
-  return ({ name, sizes, inputs, lengths }) => {
-    let end = exports[`${name}.end`](...sizes);
-    const addresses = [...inputs.map((input) => input.byteLength), ...lengths].map((length) => {
+  function grow(end) {
+    try {
+      if (end > limit) throw new RangeError();
+      memory.grow(Math.ceil((end - bytes.length) / 65536));
+    } catch {
+      const amount = `${Math.ceil(end / 1e6)} MB`;
+      throw new RangeError(`These inputs need ${amount} of memory, which is more than there is.`);
+    }
+    [bytes, table] = [new Uint8Array(memory.buffer), new Uint32Array(memory.buffer)];
+  }
+
+  return ({ names, sizes, inputs, lengths }) => {
+    let end = exports[names.end](...sizes);
+    const addresses = inputs.map((input) => input.length).concat(lengths).map((length) => {
       const address = Math.ceil(end / 64) * 64;
       end = address + length;
       return address;
     });
-    if (end > memory.buffer.byteLength) {
-      try {
-        if (end > limit) throw new RangeError();
-        memory.grow(Math.ceil((end - memory.buffer.byteLength) / 65536));
-      } catch {
-        const amount = `${Math.ceil(end / 1e6)} MB`;
-        throw new RangeError(`These inputs need ${amount} of memory, which is more than there is.`);
-      }
-    }
-    const { buffer } = memory;
-    const bytes = new Uint8Array(buffer);
-    new Uint32Array(buffer).set([...addresses, ...sizes]);
+    if (end > bytes.length) grow(end);
+    table.set(addresses.concat(sizes));
     inputs.forEach((input, i) => bytes.set(input, addresses[i]));
-    const code = exports[`${name}.run`]();
+    const code = exports[names.run]();
     const starts = addresses.slice(inputs.length);
-    return { code, outputs: starts.map((start, i) => buffer.slice(start, start + lengths[i])) };
+    const outputs = starts.map((start, i) => bytes.slice(start, start + lengths[i]).buffer);
+    return { code, outputs };
   };
 }
 

@@ -21,10 +21,10 @@ function checked(given, { inputs, sizeRules }) {
 }
 
 function inOrder(given, inputs) {
+  if (Array.isArray(given) && given.length === inputs.length) return given;
   const names = inputs.map((port) => port.name);
   const expected = `The inputs are: ${names.join(", ") || "none"}.`;
   if (Array.isArray(given)) {
-    if (given.length === names.length) return given;
     throw new TypeError(`Expected ${names.length} input(s) but got ${given.length}. ${expected}`);
   }
   if (typeof given !== "object" || given === null || ArrayBuffer.isView(given)) {
@@ -44,8 +44,9 @@ function checkedTensor(tensor, port) {
   }
   const { data, shape } = tensor;
   const wanted = ARRAY_TYPES[port.dtype].name;
-  const found = Object.prototype.toString.call(data).slice("[object ".length, -1);
-  if (found.replace("Clamped", "") !== wanted) {
+  // By name, since an array may come from another frame.
+  const found = data?.[Symbol.toStringTag] ?? data?.constructor?.name ?? String(data);
+  if (found !== wanted && found.replace("Clamped", "") !== wanted) {
     throw new TypeError(`${input} is ${port.dtype}: its data must be ${wanted}, not ${found}.`);
   }
   const fits = (size, axis) =>
