@@ -153,6 +153,21 @@ def test_pasted_columns_and_arrays_and_unequal_lengths(page, visit):
     expect(problem).to_contain_text('"1,000" has a comma that may mark thousands or decimals')
 
 
+def test_each_kind_of_size_rule_has_a_plain_message(page, publish):
+    options = {"shapes": ("2*n", "n"), "constraints": ["n <= 2"], "check": False}
+    url, _ = publish(
+        lambda x, y: x[::2] + y, (np.ones(2, "f4"), np.ones(1, "f4")), "none", **options
+    )
+    page.goto(url)
+    for name, text, message in (
+        ("x", "1 2 3", "x has 3 values and y has 1 value, but x needs 2."),
+        ("y", "1 2 3", "x has 3 values and y has 3 values, but x needs 6."),
+        ("x", "1 2 3 4 5 6", "y has 3 values, but y needs at most 2."),
+    ):
+        Visitor(page).field(name).fill(text)
+        expect(page.locator(".problem:not(:empty)")).to_have_text(message)
+
+
 def test_controls_by_keyboard_keep_the_result_in_view_on_a_phone(page, visit):
     page.set_viewport_size({"width": 320, "height": 560})
     visitor = visit("controls")

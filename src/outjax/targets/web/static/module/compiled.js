@@ -24,7 +24,9 @@ async function openCompiled(entry, onProgress) {
     const job = {
       names,
       sizes: entry.sizes.map(size),
-      inputs: tensors.map(({ data }) => new Uint8Array(data.buffer, data.byteOffset, data.byteLength)),
+      inputs: tensors.map(
+        ({ data }) => new Uint8Array(data.buffer, data.byteOffset, data.byteLength),
+      ),
       lengths: shapes.map((shape, i) => product(shape) * types[i].BYTES_PER_ELEMENT),
       isLong: entry.work === null || size(entry.work) > MOST_WORK_IN_PAGE,
     };
@@ -57,7 +59,8 @@ async function openCompiled(entry, onProgress) {
 
 function adler32(bytes) {
   let [low, high] = [1, 0];
-  for (let i = 0; i < bytes.length; i += 1) high = (high + (low = (low + bytes[i]) % 65521)) % 65521;
+  for (let i = 0; i < bytes.length; i += 1)
+    high = (high + (low = (low + bytes[i]) % 65521)) % 65521;
   return high * 65536 + low;
 }
 
@@ -129,11 +132,14 @@ async function instantiate(module, data, dataStart) {
 
   return ({ names, sizes, inputs, lengths }) => {
     let end = exports[names.end](...sizes);
-    const addresses = inputs.map((input) => input.length).concat(lengths).map((length) => {
-      const address = Math.ceil(end / 64) * 64;
-      end = address + length;
-      return address;
-    });
+    const addresses = inputs
+      .map((input) => input.length)
+      .concat(lengths)
+      .map((length) => {
+        const address = Math.ceil(end / 64) * 64;
+        end = address + length;
+        return address;
+      });
     if (end > bytes.length) grow(end);
     table.set(addresses.concat(sizes));
     inputs.forEach((input, i) => bytes.set(input, addresses[i]));
@@ -159,7 +165,9 @@ function serve(instantiate) {
 
 async function startWorker(parts) {
   // Not this file's own address, which may be another origin's, or a bundle's.
-  const url = URL.createObjectURL(new Blob([`(${serve})(${instantiate})`], { type: "text/javascript" }));
+  const url = URL.createObjectURL(
+    new Blob([`(${serve})(${instantiate})`], { type: "text/javascript" }),
+  );
   let worker;
   try {
     worker = new Worker(url);

@@ -37,7 +37,11 @@ export function flash(control, text) {
 }
 
 export function choice(label, names, onchange) {
-  const select = element("select", { onchange }, names.map((name) => element("option", {}, name)));
+  const select = element(
+    "select",
+    { onchange },
+    names.map((name) => element("option", {}, name)),
+  );
   return { select, label: element("label", {}, `${label} `, select) };
 }
 

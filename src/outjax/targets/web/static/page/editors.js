@@ -11,7 +11,8 @@ import { MOST_LISTED, MOST_PRINTED, chart, statistics } from "./views.js";
 let editorCount = 0;
 
 // A key from jax.random.PRNGKey is a plain pair of uint32.
-const isKey = (port) => port.kind === "key" || (port.dtype === "uint32" && String(port.shape) === "2");
+const isKey = (port) =>
+  port.kind === "key" || (port.dtype === "uint32" && String(port.shape) === "2");
 
 /** The `card` of one input, with its last readable `tensor`. `onEdit` follows each edit. */
 export function editor(port, { example, initial, seedBits }, onEdit) {
@@ -84,7 +85,10 @@ export function editor(port, { example, initial, seedBits }, onEdit) {
     );
   }
 
-  const controls = chooseControls(port, example)({ port, example, initial, edit, field, valuesPanel });
+  const controls = chooseControls(
+    port,
+    example,
+  )({ port, example, initial, edit, field, valuesPanel });
   state.card = card(port, controls, messages);
   showHint();
   return state;

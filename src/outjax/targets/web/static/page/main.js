@@ -52,8 +52,8 @@ function showLinkNotice(text) {
 
 async function openLink() {
   const { tensors, unread } = await readLink(inputs, example.inputs);
-  const lost = `The link is cut short, or is for another version of this page: its ${unread.join(", ")} cannot be read.`;
-  showLinkNotice(unread.length ? lost : "");
+  const why = "It is cut short, or is for another version of this page.";
+  showLinkNotice(unread.length ? `The link's ${unread.join(", ")} cannot be read. ${why}` : "");
   showInputs(tensors);
   runAgain();
 }
@@ -212,7 +212,8 @@ function showFunctions() {
 const requested = query.get("backend");
 $("backend").value = Object.hasOwn(BACKEND_NAMES, requested) ? requested : "auto";
 $("backend").addEventListener("change", ({ target: { value } }) => {
-  history.replaceState(history.state, "", addressWith({ backend: value === "auto" ? null : value }));
+  const address = addressWith({ backend: value === "auto" ? null : value });
+  history.replaceState(history.state, "", address);
   loadAgain();
 });
 $("retry").addEventListener("click", loadAgain);

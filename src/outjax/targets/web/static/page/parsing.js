@@ -24,7 +24,8 @@ function parseFloating(token, text, dtype) {
 }
 
 function parseWhole(token, text, [low, high]) {
-  if (/^[-+]?[1-9]\d{0,2}\.\d{3}$/.test(text)) refuse(token, "has a point: leave it out of a whole number");
+  if (/^[-+]?[1-9]\d{0,2}\.\d{3}$/.test(text))
+    refuse(token, "has a point: leave it out of a whole number");
   const digits = text.match(/^([-+]?\d+)(\.0*)?$/)?.[1];
   const isExact = DECIMAL.test(text) && text.includes("e") && Number.isSafeInteger(Number(text));
   if (digits === undefined && !isExact) refuse(token, "is not a whole number");
@@ -84,7 +85,8 @@ function readCells(rows, dtype) {
     return { rows: each(withPoint), remark: "Commas are decimal marks." };
   }
   const unclear = marked.find((cell) => !GROUPED.test(cell));
-  if (unclear) refuse(unclear, "has a comma inside. Write 1.5 for a fraction, or 1, 5 for two values");
+  if (unclear)
+    refuse(unclear, "has a comma inside. Write 1.5 for a fraction, or 1, 5 for two values");
   return refuse(marked[0], "has a comma that may mark thousands or decimals. Write 1000 or 1.0");
 }
 
@@ -96,10 +98,19 @@ function words(text) {
 }
 
 /** Text without brackets. Its lines are the rows of a matrix, or just more of a vector. */
-function readPlain(text, port) {
+function readPlain(pasted, port) {
+  // Where CSV quotes its cells, the commas between them are as good as tabs.
+  const text = pasted.includes('"')
+    ? pasted.replace(/"([^"]*)"|,/g, (_, cell = "\t") => cell)
+    : pasted;
   const isMatrix = port.shape.filter((size) => size !== 1).length > 1;
-  const lines = text.split(/\r\n?|\n/).filter((line) => line.trim());
-  const cells = lines.map((line) => line.split(/[\t;]/).map((cell) => cell.trim()).filter(Boolean));
+  const lines = text.split(/\r\n?|\n/).filter((line) => /[^\s,;]/.test(line));
+  const cells = lines.map((line) =>
+    line
+      .split(/[\t;]/)
+      .map((cell) => cell.trim())
+      .filter(Boolean),
+  );
   // On one line, a semicolon ends a row, as in MATLAB. Commas alone are those of a list or of CSV.
   const isMatlab = isMatrix && lines.length === 1 && !text.includes("\t");
   const isOneValue = port.shape.every((size) => size === 1);
@@ -110,6 +121,8 @@ function readPlain(text, port) {
 }
 
 function readBracketed(text) {
+  const debit = text.match(/\([\d.]+\)/);
+  if (debit) refuse(debit[0], "is in brackets. If it is negative, write a minus sign");
   const open = [[]];
   for (const word of words(text)) {
     if ("[(".includes(word)) open.push([]);
@@ -127,7 +140,9 @@ function shapeOf(lists) {
   const odd = shapes.findIndex((shape) => String(shape) !== String(shapes[0]));
   if (odd < 0) return [lists.length, ...(shapes[0] ?? [])];
   const [first, other] = [0, odd].map((row) => describeShape(shapes[row]));
-  throw new Error(`The rows differ in length: row 1 has ${first}, and row ${odd + 1} has ${other}.`);
+  throw new Error(
+    `The rows differ in length: row 1 has ${first}, and row ${odd + 1} has ${other}.`,
+  );
 }
 
 /** The port's shape for values that came in this one. Axes of length 1 may be left out or added. */
@@ -144,20 +159,29 @@ function fitted(found, port) {
   const spread = port.shape.map((size) => (size === 1 ? 1 : (long.shift() ?? 1)));
   const shape = [padded, spread].find((each) => fits(each) && product(each) === count);
   if (shape) return shape;
-  const wanted = port.shape.length === 1 && !Number.isInteger(port.shape[0]) ? "one list" : describeShape(port.shape);
+  const wanted =
+    port.shape.length === 1 && !Number.isInteger(port.shape[0])
+      ? "one list"
+      : describeShape(port.shape);
   throw new Error(`This needs ${wanted}, not ${describeShape(found)}.`);
 }
 
-const COMPLEX = /\(?(?:([-+]?[\d.]+(?:e[-+]?\d+)?)\s*(?=[-+]))?([-+]?[\d.]+(?:e[-+]?\d+)?)\s*j\)?/gi;
+const COMPLEX =
+  /\(?(?:([-+]?[\d.]+(?:e[-+]?\d+)?)\s*(?=[-+]))?([-+]?[\d.]+(?:e[-+]?\d+)?)\s*j\)?/gi;
 
 /** The tensor, and any remark on how the text was read. */
 export function parseTensor(pasted, port) {
   let text = unwrapped(pasted);
-  if (port.kind === "complex") text = text.replace(COMPLEX, (_, real = 0, part) => `[${real}, ${part}]`);
+  if (port.kind === "complex")
+    text = text.replace(COMPLEX, (_, real = 0, part) => `[${real}, ${part}]`);
+  // A column may have been pasted between the brackets that the field held.
+  if (port.shape.length === 1) text = text.replace(/^\s*\[([^ [\]()]*\n[^ [\]()]*)\]\s*$/, "$1");
   const { lists, remark } = /[[\]()]/.test(text) ? readBracketed(text) : readPlain(text, port);
   const values = lists.flat(Infinity).map((token) => parseValue(token, port.dtype));
   if (!values.length && !port.shape.includes(0)) throw new Error("Enter a value.");
-  const shape = values.length ? fitted(shapeOf(lists), port) : port.shape.map((n) => Number(n) || 0);
+  const shape = values.length
+    ? fitted(shapeOf(lists), port)
+    : port.shape.map((n) => Number(n) || 0);
   const tensor = { data: ARRAY_TYPES[port.dtype].from(values), shape };
   return { tensor, remark: remark && `${describeShape(shape)}. ${remark}` };
 }

@@ -62,7 +62,8 @@ function writePixels(data, layout, image, context, scale) {
   const pixels = context.getImageData(0, 0, layout.width, layout.height).data;
   for (let pixel = 0; pixel < layout.height * layout.width; pixel += 1) {
     const rgba = pixels.subarray(4 * pixel, 4 * pixel + 4);
-    const levels = layout.channels > 1 ? rgba : [0.299 * rgba[0] + 0.587 * rgba[1] + 0.114 * rgba[2]];
+    const levels =
+      layout.channels > 1 ? rgba : [0.299 * rgba[0] + 0.587 * rgba[1] + 0.114 * rgba[2]];
     for (let channel = 0; channel < layout.channels; channel += 1) {
       data[layout.index(image, pixel, channel)] = scale(levels[channel] / 255, channel);
     }
@@ -74,7 +75,12 @@ function cropView(picture, seen) {
   const zoom = THUMBNAIL / Math.max(picture.width, picture.height);
   const [width, height] = [picture.width, picture.height].map((size) => Math.ceil(size * zoom));
   const { context } = drawPicture(picture, { width, height }, FITS["Whole, stretched"]);
-  const frame = [(width * (1 - seen[0])) / 2, (height * (1 - seen[1])) / 2, width * seen[0], height * seen[1]];
+  const frame = [
+    (width * (1 - seen[0])) / 2,
+    (height * (1 - seen[1])) / 2,
+    width * seen[0],
+    height * seen[1],
+  ];
   context.rect(0, 0, width, height);
   context.rect(...frame);
   context.fillStyle = "rgb(0 0 0 / 60%)";
@@ -87,7 +93,9 @@ function cropView(picture, seen) {
 function stepOf(port, axis) {
   const size = port.shape[axis];
   const [, factor = 1, name] = String(size).match(/^(?:(\d+)\*)?([a-z_]\w*)$/i) ?? [];
-  const isAlone = port.shape.every((other, at) => at === axis || !String(other).split(/\W/).includes(name));
+  const isAlone = port.shape.every(
+    (other, at) => at === axis || !String(other).split(/\W/).includes(name),
+  );
   return name && isAlone ? Number(factor) : 0;
 }
 
@@ -118,7 +126,9 @@ export function picturePicker({ port, example, initial, edit, valuesPanel }) {
   function show(tensor) {
     const layout = layoutOf(tensor.shape, usual.order);
     const [low, high] = [0, 1].map((level) => SCALINGS[scaling.select.value](level, 0));
-    used.replaceChildren(layout ? pictures(tensor.data, layout, { low, high }, port) : chart(tensor, port));
+    used.replaceChildren(
+      layout ? pictures(tensor.data, layout, { low, high }, port) : chart(tensor, port),
+    );
   }
 
   function chosenShape() {

@@ -6,7 +6,11 @@ import { digitsFor, formatNumber, isFloat, product, roundUp } from "./tensors.js
 const CHANNELS = [1, 3, 4];
 const SHORTEST_SIDE = 8;
 const MOST_PICTURES = 8;
-const USUAL_RANGES = [{ low: 0, high: 1 }, { low: -1, high: 1 }, { low: 0, high: 255 }];
+const USUAL_RANGES = [
+  { low: 0, high: 1 },
+  { low: -1, high: 1 },
+  { low: 0, high: 255 },
+];
 
 /** Of a shape whose last axes are these: "hw", "hwc" or "chw". */
 export function layoutOf(shape, order) {
@@ -66,7 +70,9 @@ export function legend(caption, range, colours) {
 export function blend(colours, share) {
   const position = (colours.length - 1) * share;
   const stop = Math.min(Math.floor(position), colours.length - 2);
-  return colours[stop].map((level, c) => level + (position - stop) * (colours[stop + 1][c] - level));
+  return colours[stop].map(
+    (level, c) => level + (position - stop) * (colours[stop + 1][c] - level),
+  );
 }
 
 /** The values to draw as black and white: a usual pair if these values suit it, else round ones. */
@@ -92,6 +98,7 @@ export function pictures(data, layout, range, port) {
   const canvases = Array.from({ length: Math.min(layout.count, MOST_PICTURES) }, (_, image) =>
     drawImage(data, layout, image, range, `Picture ${image + 1} of ${port.name}`),
   );
-  const more = layout.count > MOST_PICTURES && note(`The first ${MOST_PICTURES} of ${layout.count}`);
+  const more =
+    layout.count > MOST_PICTURES && note(`The first ${MOST_PICTURES} of ${layout.count}`);
   return element("div", { class: `pictures${layout.count > 1 ? " several" : ""}` }, canvases, more);
 }

@@ -6,7 +6,10 @@ import { copyText, downloadCsv, downloadPng, sheetOfPictures, snapshot } from ".
 import { digitsFor, formatExactly, formatTensor, formatValue, summarise } from "./tensors.js";
 import { MOST_LISTED, MOST_PRINTED, chart, statistics } from "./views.js";
 
-const GREYS = [[0, 0, 0], [255, 255, 255]];
+const GREYS = [
+  [0, 0, 0],
+  [255, 255, 255],
+];
 
 /** `example` is JAX's output for the example. It sets the scale of pictures, for all results. */
 export function result(port, example) {
@@ -23,9 +26,13 @@ export function result(port, example) {
   const stretching = element("label", { class: "note", hidden: true }, stretch, " Full contrast");
 
   const action = (label, verb, act) =>
-    button(label, act, { "aria-label": `${verb} ${port.name}${verb === label ? "" : ` as ${label}`}` });
+    button(label, act, {
+      "aria-label": `${verb} ${port.name}${verb === label ? "" : ` as ${label}`}`,
+    });
   const exactly = (value) => formatExactly(value, port.dtype);
-  const copy = action("Copy", "Copy", async () => flash(copy, await copyText(formatTensor(tensor, exactly))));
+  const copy = action("Copy", "Copy", async () =>
+    flash(copy, await copyText(formatTensor(tensor, exactly))),
+  );
   const csv = action("CSV", "Download", () => downloadCsv(tensor, exactly, port.name));
   const png = action("PNG", "Download", () => downloadPng(draw(), port.name));
   const actions = element("fieldset", { class: "actions", disabled: true }, copy, csv, png);
@@ -48,7 +55,9 @@ export function result(port, example) {
   function drawChart() {
     const drawn = chart(tensor, port);
     draw = () => snapshot(drawn);
-    return drawn.tagName === "TABLE" ? element("div", { class: "scroll", tabindex: 0 }, drawn) : drawn;
+    return drawn.tagName === "TABLE"
+      ? element("div", { class: "scroll", tabindex: 0 }, drawn)
+      : drawn;
   }
 
   function show(shown) {
@@ -56,8 +65,13 @@ export function result(port, example) {
     const isPlain = data.length <= 1 || port.kind === "key";
     const layout = !isPlain && (order ? layoutOf(shape, order) : imageLayout(shape, port));
     if (data.length === 1) {
-      figure.replaceChildren(element("p", { class: "number values" }, formatValue(data[0], port.dtype, 7)));
-    } else figure.replaceChildren(...[isPlain ? [] : layout ? drawPictures(layout) : drawChart()].flat());
+      figure.replaceChildren(
+        element("p", { class: "number values" }, formatValue(data[0], port.dtype, 7)),
+      );
+    } else
+      figure.replaceChildren(
+        ...[isPlain ? [] : layout ? drawPictures(layout) : drawChart()].flat(),
+      );
 
     const isShown = data.length === 1 || Boolean(figure.querySelector("table"));
     const isShort = isPlain || data.length <= MOST_PRINTED;

@@ -48,7 +48,10 @@ export function downloadPng(canvas, name) {
 export function sheetOfPictures(data, layout, range) {
   const { count, width, height } = layout;
   const across = Math.ceil(Math.sqrt(count));
-  const sheet = element("canvas", { width: across * width, height: Math.ceil(count / across) * height });
+  const sheet = element("canvas", {
+    width: across * width,
+    height: Math.ceil(count / across) * height,
+  });
   for (let image = 0; image < count; image += 1) {
     const corner = [(image % across) * width, Math.floor(image / across) * height];
     sheet.getContext("2d").drawImage(drawImage(data, layout, image, range, ""), ...corner);
@@ -90,7 +93,10 @@ function drawNode(context, node) {
     const range = new Range();
     range.selectNode(text);
     const box = range.getBoundingClientRect();
-    Object.assign(context, { fillStyle: style.color, font: `${style.fontSize} ${style.fontFamily}` });
+    Object.assign(context, {
+      fillStyle: style.color,
+      font: `${style.fontSize} ${style.fontFamily}`,
+    });
     context.fillText(text.data, box.x, box.y + box.height / 2);
   }
 }

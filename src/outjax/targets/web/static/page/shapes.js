@@ -1,9 +1,9 @@
 // Saying in plain words what is wrong with the inputs' shapes.
 
-export const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 
 /** Such as "3 rows". */
-export function lengthAlong(count, axis, rank) {
+function lengthAlong(count, axis, rank) {
   if (rank > 2) return `${count} along axis ${axis}`;
   return counted(count, rank === 1 ? "value" : ["row", "column"][axis]);
 }
@@ -21,24 +21,21 @@ function axesIn(size) {
 
 /** For the field of input `at`, from the cause of model.js's RangeError. */
 export function explainSizes({ rule, sides }, ports, tensors, at) {
-  const length = (input, axis, count = tensors[input].shape[axis]) =>
-    lengthAlong(count, axis, tensors[input].shape.length);
-  const has = ([input, axis]) => `${ports[input].name} has ${length(input, axis)}`;
+  function has([input, axis]) {
+    const { shape } = tensors[input];
+    return `${ports[input].name} has ${lengthAlong(shape[axis], axis, shape.length)}`;
+  }
   const [left, right] = [rule.left, rule.right].map(axesIn);
   if (isAxis(rule.left) && isAxis(rule.right) && rule.relation === "==") {
     const [own, other] = left[0][0] === at ? [left[0], right[0]] : [right[0], left[0]];
     return `${has(own)}, but ${has(other)}. Give them the same number.`;
   }
-  if (isAxis(rule.left) && !right.length) {
-    const bound = { ">=": "at least ", "<=": "at most ", "==": "" }[rule.relation];
-    return `${has(left[0])}, but needs ${bound}${sides[1]}.`;
-  }
   const found = [...new Set([...left, ...right].map(has))].join(" and ");
-  const [input, axis] = left[0] ?? right[0];
-  const isLength = rule.text.startsWith("that axis");
-  const demand = isLength ? `${ports[input].name} needs ${ports[input].shape[axis]}` : rule.text;
-  if (isLength && right.every(([other]) => other !== input)) {
-    return `${found}, so ${ports[input].name} needs ${sides[1]}.`;
-  }
-  return `${found}, but ${isLength ? `${demand}, in whole numbers` : `the function needs ${demand}`}.`;
+  if (!isAxis(rule.left)) return `${found}, which breaks the rule ${rule.text}.`;
+  const bound = { ">=": "at least ", "<=": "at most ", "==": "" }[rule.relation];
+  const [input, axis] = left[0];
+  // An axis such as "2*n" gives n by a division, and must be a whole multiple.
+  const isOwn = right.some((other) => String(other) === String(left[0]));
+  const wanted = isOwn ? `${ports[input].shape[axis]}, such as ${sides[1]}` : bound + sides[1];
+  return `${found}, but ${ports[input].name} needs ${wanted}.`;
 }

@@ -44,7 +44,11 @@ export function chart({ data, shape }, port) {
 }
 
 const spans = (texts, name) =>
-  element("div", { class: name }, texts.map((text) => element("span", {}, String(text))));
+  element(
+    "div",
+    { class: name },
+    texts.map((text) => element("span", {}, String(text))),
+  );
 
 function plot(kind, label, marks, low, high, ticks) {
   const digits = digitsFor({ low, high }, 3);
@@ -66,7 +70,9 @@ function bars(data, port) {
     return element("div", { title: `${i}: ${formatValue(item, port.dtype)}` }, bar);
   });
   const ticks =
-    data.length <= MOST_LABELS ? spans([...data.keys()], "ticks each") : spans([0, data.length - 1], "ticks");
+    data.length <= MOST_LABELS
+      ? spans([...data.keys()], "ticks each")
+      : spans([0, data.length - 1], "ticks");
   const marks = element("div", { class: "marks" }, columns);
   return plot("bars", `Bar chart of ${port.name}`, marks, low, high, ticks);
 }
@@ -98,10 +104,19 @@ function lines(data, count, length, across, along, port) {
   });
   const box = { class: "marks", viewBox: `0 0 ${length - 1} 100`, preserveAspectRatio: "none" };
   const ticks = spans([0, length - 1], "ticks");
-  const figure = plot("lines", `Line chart of ${port.name}`, svg("svg", box, paths), low, high, ticks);
+  const figure = plot(
+    "lines",
+    `Line chart of ${port.name}`,
+    svg("svg", box, paths),
+    low,
+    high,
+    ticks,
+  );
   if (count > 1) {
     const names = paths.map((_, s) => (along === 1 ? `[${s}, :]` : `[:, ${s}]`));
-    const keys = names.map((name, s) => element("span", { class: `series-${s}` }, element("i"), name));
+    const keys = names.map((name, s) =>
+      element("span", { class: `series-${s}` }, element("i"), name),
+    );
     figure.append(element("div", { class: "legend" }, keys));
   }
   return figure;
@@ -110,11 +125,21 @@ function lines(data, count, length, across, along, port) {
 function table(data, rows, columns, port) {
   const digits = digitsFor(summarise(data), 4);
   const cell = (value) => element("td", {}, formatValue(value, port.dtype, digits));
-  const row = (_, r) => element("tr", {}, Array.from(data.subarray(r * columns, (r + 1) * columns), cell));
-  return element("table", { class: "values", "aria-label": port.name }, Array.from({ length: rows }, row));
+  const row = (_, r) =>
+    element("tr", {}, Array.from(data.subarray(r * columns, (r + 1) * columns), cell));
+  return element(
+    "table",
+    { class: "values", "aria-label": port.name },
+    Array.from({ length: rows }, row),
+  );
 }
 
-const RAMP = [[22, 24, 70], [48, 84, 190], [54, 170, 170], [250, 232, 130]];
+const RAMP = [
+  [22, 24, 70],
+  [48, 84, 190],
+  [54, 170, 170],
+  [250, 232, 130],
+];
 const NOT_FINITE = [220, 50, 90];
 
 function heatMap(data, rows, columns, port) {
