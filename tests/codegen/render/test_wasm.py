@@ -82,3 +82,15 @@ def test_free_sizes_negative_strides_and_swapped_state(assert_runs):
     calls = [(normal(n, m), np.int32(n % 4)) for n, m in ((5, 3), (2, 1), (19, 37))]
     assert_runs(walk, *calls, shapes=("n + 1, m", None))
     assert_runs(lambda x: x[::-1] - x[::-1].sum(), (normal(4099),))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_remainders_are_exact(dtype):
+    rng = np.random.default_rng(0)
+    y = (rng.standard_normal(20_000) * 10.0 ** rng.integers(-20, 20, 20_000)).astype(dtype)
+    x = y * np.round(2 ** rng.uniform(-2, 25.5, y.size)).astype(dtype)
+    # At multiples, just beside them, and anywhere.
+    x = np.concatenate([x, np.nextafter(x, 0), np.nextafter(x, 2 * x), x * np.sqrt(y / y / 2)])
+    x, y = np.where(abs(x) < 1e-30, 0, x), np.tile(y, 4)
+    with jax.enable_x64(), exported("web", Case(jnp.fmod, (x, y))) as run:
+        np.testing.assert_array_equal(run(x, y)[0], np.fmod(x, y))

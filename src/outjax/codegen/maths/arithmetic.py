@@ -32,10 +32,6 @@ def _primitive(name: str) -> Function:
     return lambda x: x.builder.apply(name, x)
 
 
-def _library(name: str) -> Function:
-    return lambda x, *others: x.builder.library(name, x, *others)
-
-
 def _extreme(name: str, on_booleans: Function) -> Function:
     def extreme(x: Value, y: Value) -> Value:
         b = x.builder
@@ -116,7 +112,7 @@ ON_NUMBERS: dict[Op, Function] = {
     ops.absolute: _absolute,
     ops.sign: _sign,
     ops.div: _division("div", operator.truediv),
-    ops.rem: _division("rem", _library("fmod")),
+    ops.rem: _division("rem", transcendental.fmod),
     multiply_add: lambda x, y, z: x.builder.fma(x, y, z),
 }
 ON_FLOATS: dict[Op, Function] = {

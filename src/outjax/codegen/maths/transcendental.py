@@ -187,13 +187,37 @@ def _sine(name: str, quarter_turns: int) -> Callable[[Value], Value]:
 sin, cos = _sine("sin", 0), _sine("cos", 1)
 
 
+def _in_doubles(function: Callable[[Value, Value], Value], x: Value, y: Value) -> Value:
+    b, count = x.builder, max(1, x.lanes // 2) if x.dtype == F32 else x.lanes
+    parts = []
+    for first in range(0, x.lanes, count):
+        lanes = range(first, first + count)
+        wide = (b.convert(b.assemble([(z, n) for n in lanes]), F64) for z in (x, y))
+        parts.append(b.convert(function(*wide), x.dtype))
+    return b.assemble([(part, lane) for part in parts for lane in range(count)])
+
+
 def power(x: Value, y: Value) -> Value:
     b = x.builder
-    if x.dtype != F32 or x.lanes < 4:
+    if x.dtype != F32 or (x.lanes < 4 and b.machine.has_libm):
         return b.library("pow", x, y)
-    halves = []
-    for lanes in (range(x.lanes // 2), range(x.lanes // 2, x.lanes)):
-        base, exponent = (b.convert(b.assemble([(z, n) for n in lanes]), F64) for z in (x, y))
-        halves.append(b.convert(exp(exponent * log(base)), F32))
-    usual = b.assemble([(half, lane) for half in halves for lane in range(half.lanes)])
-    return _unless_unusual(usual, ~((x > 0) & (x < np.inf) & (abs(y) < np.inf)), "pow", x, y)
+    usual = _in_doubles(lambda base, exponent: exp(exponent * log(base)), x, y)
+    is_usual = ((x > 0) | (x.equals(0) & (y > 0))) & (x < np.inf) & (abs(y) < np.inf)
+    return _unless_unusual(usual, ~is_usual, "pow", x, y)
+
+
+def _short_remainder(x: Value, y: Value) -> Value:
+    """Exact for a quotient below 2**26, whose products with both halves of `y` are."""
+    b = x.builder
+    whole, high = b.apply("floor", x / y), b.bitcast(_bits(y) & -(1 << 27), F64)
+    rest = x - whole * high - whole * (y - high)
+    return b.select(rest < 0, rest + y, rest)
+
+
+def fmod(x: Value, y: Value) -> Value:
+    """Written out where the library is a slow call away."""
+    if x.builder.machine.has_libm:
+        return x.builder.library("fmod", x, y)
+    usual = _with_sign(_in_doubles(_short_remainder, abs(x), abs(y)), _sign_bit(x))
+    is_usual = (abs(x) < abs(y) * 2**25) & (abs(y) < 2.0 ** (np.finfo(x.dtype).maxexp - 27))
+    return _unless_unusual(usual, ~is_usual, "fmod", x, y)
