@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from conformance import harnesses, support_table
+from conformance.consumers import CONSUMERS
 from conformance.verdicts import (
     BUILDS,
     TARGETS,
@@ -26,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Compare targets with JAX. The status is 1 if any case is wrong or fails.",
     )
     add = parser.add_argument
-    add("targets", nargs="+", choices=(*TARGETS, *BUILDS))
+    add("targets", nargs="+", choices=(*TARGETS, *BUILDS, *CONSUMERS))
     add(
         "--dtypes",
         choices=harnesses.DTYPE_CLASSES,

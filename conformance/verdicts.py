@@ -17,6 +17,7 @@ import numpy as np
 import outjax
 from conformance import hostile
 from conformance.cases import Arrays, Case, difference, leaves
+from conformance.consumers import CONSUMERS, in_consumer
 from conformance.harnesses import harness_case
 from conformance.programs import random_case
 from conformance.toolchains import TOOLCHAINS, run_with
@@ -52,6 +53,11 @@ def _from_port(x: np.ndarray, kind: str) -> np.ndarray:
     return np.ascontiguousarray(x).view(f"c{2 * x.itemsize}")[..., 0] if kind == "complex" else x
 
 
+def _through_ports(function: Any, run: Callable[[Arrays], Arrays], arguments: Any) -> Arrays:
+    results = run([_as_port(x) for x in leaves(arguments)])
+    return [_from_port(x, port.kind) for x, port in zip(results, function.signature.outputs)]
+
+
 @contextlib.contextmanager
 def exported(target: str, case: Case, shapes: Any = None) -> Iterator[Callable[..., Arrays]]:
     """The case's function as a file written without a check, or under `outjax.jit`."""
@@ -61,6 +67,10 @@ def exported(target: str, case: Case, shapes: Any = None) -> Iterator[Callable[.
         return
     program = outjax.trace(case.function, case.arguments, shapes=shapes)
     [function] = program._functions
+    if target in CONSUMERS:
+        with in_consumer(target, program) as run_there:
+            yield lambda *arguments: _through_ports(function, run_there, arguments)
+        return
     target, _, toolchain = target.partition(":")
     options = {"machine": TOOLCHAINS[toolchain].machine} if toolchain else {}
     with tempfile.TemporaryDirectory() as folder:
@@ -72,17 +82,12 @@ def exported(target: str, case: Case, shapes: Any = None) -> Iterator[Callable[.
         else:
             program.save(path, format=target, check=False, **options)
 
-        def run(*arguments: Any) -> Arrays:
-            inputs = [_as_port(x) for x in leaves(arguments)]
-            results = (
-                run_with(toolchain, path, inputs)
-                if toolchain
-                else runner.run(path, function, inputs)
-            )
-            ports = function.signature.outputs
-            return [_from_port(x, port.kind) for x, port in zip(results, ports)]
+        def run(inputs: Arrays) -> Arrays:
+            if toolchain:
+                return run_with(toolchain, path, inputs)
+            return runner.run(path, function, inputs)
 
-        yield run
+        yield lambda *arguments: _through_ports(function, run, arguments)
 
 
 def run_on(target: str, case: Case) -> Arrays:
@@ -125,6 +130,8 @@ def judge_hostile(target: str, seed: int) -> Verdict:
     function = functools.partial(hostile.program, hostile.steps_of(seed))
     example = np.random.default_rng(0).standard_normal((hostile.ROWS[-1], hostile.WIDTH), "f")
     shapes, rows = hostile.SHAPES, hostile.ROWS
+    if target in ("gpu", "micro"):
+        shapes, rows = None, rows[-1:]  # they take fixed sizes only
     try:
         jax.eval_shape(function, *jax.export.symbolic_args_specs((example,), shapes))
     except (TypeError, ValueError, jax.errors.InconclusiveDimensionOperation):

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from typing import Any, TextIO
 
 # The library's messages name keywords of `export`, which are flags here.
-_KEYWORD = re.compile(r"""\b(format|runtime|quantize|opset)=["']?([^\s"',]*[^\s"',.])["']?""")
+_KEYWORD = re.compile(
+    r"""\b(format|runtime|quantize|opset|profile)=["']?([^\s"',]*[^\s"',.])["']?"""
+)
 _FLAGS = {"check=False": "--no-check", "keep_unused=False": "--drop-unused"}
 
 

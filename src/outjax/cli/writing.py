@@ -16,7 +16,7 @@ from outjax.exporting.report import Report
 _SAME_NAMES = (
     *("precision", "keep_float", "io_dtype", "max_error"),
     *("format", "quantize", "input_names", "output_names"),
-    *("machine", "opset", "runtime", "rtol", "atol"),
+    *("machine", "opset", "profile", "runtime", "rtol", "atol"),
 )
 
 

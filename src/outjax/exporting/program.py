@@ -9,6 +9,7 @@ from typing import Any
 
 from outjax.errors import UsageError
 from outjax.exporting.check import Checker
+from outjax.exporting.consumers import check_in_consumers
 from outjax.exporting.lossy import Loss, Lossy
 from outjax.exporting.report import Report
 from outjax.exporting.state import find_state, to_check, with_state
@@ -90,13 +91,17 @@ class Program:
         if wanted.changes_anything:
             lossy = Lossy(functions, target, wanted, self._samples(calibration), is_measured=check)
             functions = lossy.functions
+
+        def verify(checker: Checker) -> Loss:
+            if lossy:
+                return lossy.measure(checker)
+            return Loss(max(checker.check(case) for f in functions for case in to_check(f)))
+
         with staged(path.resolve()) as draft:
             written = target.write(functions, draft)
-            checker, loss = Checker(target, draft, rtol, atol), Loss()
-            if check and lossy:
-                loss = lossy.measure(checker)
-            elif check:
-                loss.largest = max(checker.check(case) for f in functions for case in to_check(f))
+            checker = Checker(target, draft, rtol, atol)
+            loss = verify(checker) if check else Loss()
+            written.notes += check_in_consumers(checker, verify if check else None)
             size = size_on_disk(draft.parent)
         graphs = written.graphs or [function.graph for function in self._functions]
         nodes = [node for graph in graphs for node in graph.walk() if node.op.has(Trait.HIGH_LEVEL)]

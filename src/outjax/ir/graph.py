@@ -30,6 +30,7 @@ class Trait(enum.Flag):
     ALONG_AXES = enum.auto()  # keeps the shape, and mixes elements only along `axis` or `axes`
     SIGN_AGNOSTIC = enum.auto()  # the same bits for signed and unsigned integers
     BIT_LEVEL = enum.auto()  # depends on the dtype's width, so it cannot be widened
+    BROADCASTS = enum.auto()  # elementwise, but with several results, and operands of any rank
     HIGH_LEVEL = enum.auto()  # recognised in the user's program, and reported
 
 
@@ -58,6 +59,10 @@ class Op:
     def has(self, traits: Trait) -> bool:
         """Whether the op has any of these traits."""
         return self.traits._value_ & traits._value_ != 0
+
+    @property
+    def survives_vmap(self) -> bool:
+        return self.has(Trait.BROADCASTS)
 
     def define(self, definition: Callable[..., Any]) -> Callable[..., Any]:
         """Decorator: how to compute this op from others, for targets that lack it."""

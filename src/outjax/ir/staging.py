@@ -56,6 +56,16 @@ def _compute(*arrays: Any, op: Any, attrs: tuple, types: tuple, single: bool) ->
 def _batch(axis_data: Any, arrays: Any, axes: Any, **params: Any) -> tuple[list[Any], list[Any]]:
     if all(axis is None for axis in axes):
         return staged_op.bind(*arrays, **params), [None] * len(params["types"])
+    if params["op"].survives_vmap:
+        rank = params["types"][0].rank
+        arrays = [
+            x
+            if axis is None
+            else jnp.expand_dims(jnp.moveaxis(x, axis, 0), range(1, rank + 2 - x.ndim))
+            for x, axis in zip(arrays, axes)
+        ]
+        results = stage(params["op"], arrays, dict(params["attrs"]))
+        return list(results), [0] * len(results)
     results = jax.vmap(functools.partial(_compute, **params), tuple(axes))(*arrays)
     return results, [0] * len(results)
 

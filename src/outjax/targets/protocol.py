@@ -15,6 +15,7 @@ from outjax.frontend.mistakes import faults_explained
 from outjax.ir import Graph, sizes
 from outjax.passes.pipeline import Backend, optimise
 from outjax.system.progress import progress
+from outjax.targets.consumers import Consumer
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,10 @@ class Target(abc.ABC):
     def parts(self, path: Path, function: Function) -> "list[tuple[Target, Path]]":
         """The written files that hold a function, each of which is checked, with their targets."""
         return [(self, path)]
+
+    def consumers(self) -> list[Consumer]:
+        """The other programs that the file is for. The check runs it in those that are here."""
+        return []
 
     def check_neighbours(self, path: Path) -> None:  # noqa: B027
         """Refuse if a file that goes beside `path` would replace someone else's."""

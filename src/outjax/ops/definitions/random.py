@@ -10,16 +10,19 @@ from jax import Array, lax
 
 from outjax.errors import Refusal
 from outjax.ir import Dim, Shape, Trait, Type
-from outjax.ir.types import U32, U64, broadcast_shapes
+from outjax.ir.types import F32, I32, U32, U64, broadcast_shapes
 from outjax.ops.declare import primitive
 from outjax.ops.definitions.bits import shifted_down
+from outjax.ops.elementwise import convert
+from outjax.ops.indexing import lookup
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = np.uint32(0x1BD11BDA)
+_UPPER = np.array([0, 1], F32).reshape(2, 1, 1)
 _ZERO = np.uint32(0)
 
 
-@primitive("threefry2x32", traits=Trait.BIT_LEVEL)
+@primitive("threefry2x32", traits=Trait.BIT_LEVEL | Trait.BROADCASTS)
 def threefry(key0: Array, key1: Array, x0: Array, x1: Array) -> tuple[Array, Array]:
     """Twenty rounds of Threefry-2x32 (Salmon and others, 2011). The operands broadcast."""
     keys = (key0, key1, key0 ^ key1 ^ _KEY_PARITY)
@@ -31,6 +34,44 @@ def threefry(key0: Array, key1: Array, x0: Array, x1: Array) -> tuple[Array, Arr
             x1 = (x1 * np.uint32(2**turn) + shifted_down(x1, 32 - turn)) ^ x0
         x0, x1 = x0 + keys[group % 3], x1 + (keys[(group + 1) % 3] + np.uint32(group))
     return x0, x1
+
+
+def threefry_in_floats(*words: Array) -> tuple[Array, ...]:
+    """With no loop. A word is `[2, 1, n]` halves to be added, and `[2, 16, n]` bits to be mixed."""
+    shape = jnp.broadcast_shapes(*(x.shape for x in words))
+    places = 2 ** np.arange(16, dtype=F32)[None, :, None]
+
+    def halves(x: Array) -> Array:
+        high = shifted_down(x, 16)
+        parts = [jnp.broadcast_to(part.astype(I32), shape) for part in (x - high * 2**16, high)]
+        return jnp.stack(parts).reshape(2, 1, math.prod(shape)).astype(F32)
+
+    def bits(x: Array) -> Array:
+        """Halves are sums that have not wrapped, so the carry is made only here."""
+        heads = jnp.floor((x + jnp.floor(x[:1] / 2**16) * _UPPER) / places)
+        return heads - 2 * jnp.floor(heads / 2)
+
+    def packed(x: Array) -> Array:
+        return jnp.sum(x * places, 1, keepdims=True)
+
+    key0, key1, x0, x1 = map(halves, words)
+    parity = bits(halves(jnp.asarray(_KEY_PARITY)))
+    keys = (key0, key1, packed(jnp.abs(jnp.abs(bits(key0) - bits(key1)) - parity)))
+    x0, x1 = x0 + key0, bits(x1 + key1)
+    for group in range(1, 6):
+        for turn in _ROTATIONS[(group - 1) % 2]:
+            x0 = x0 + packed(x1)
+            rotated = lookup(
+                lax.collapse(x1, 0, 2), np.roll(np.arange(32, dtype=I32), turn), axis=0
+            )
+            x1 = jnp.abs(rotated.reshape(x1.shape) - bits(x0))
+        x0 = x0 + keys[group % 3]
+        x1 = bits(packed(x1) + keys[(group + 1) % 3] + group * (1 - _UPPER))
+    # Besides the order, the lookup ends tract's search for masks, which these rounds would prolong.
+    results = (
+        convert(lookup(packed(x), np.array([1, 0], I32), axis=0), dtype=I32) for x in (bits(x0), x1)
+    )
+    return tuple((y[0] * 2**16 + y[1]).astype(U32).reshape(shape) for y in results)
 
 
 def _hashed_types(*operands: Type) -> list[Type]:

@@ -102,6 +102,9 @@ def _bounds(node: Node, depth: int) -> Range | None:
         return pick(lows), pick(highs)
     if is_float(node.dtype):
         return _float_bounds(node, *(value_range(x, depth) for x in node.inputs))
+    if op is ops.convert and is_float(node.inputs[0].dtype):
+        low, high = value_range(node.inputs[0], depth)
+        return (math.trunc(low), math.trunc(high)) if math.isfinite(high - low) else None
     if op.has(Trait.ELEMENTWISE) and not any(is_float(x.dtype) for x in node.inputs):
         return _integer_bounds(node, *(value_range(x, depth) for x in node.inputs))
     return None

@@ -7,7 +7,8 @@ from jax import Array
 from outjax import ops
 from outjax.frontend import expand
 from outjax.ir import Builder, Node, Op
-from outjax.ir.types import I32, is_integer
+from outjax.ir.types import F32, I32, U32, is_integer
+from outjax.ops.definitions.random import threefry, threefry_in_floats
 from outjax.passes.analysis import lies_within
 from outjax.passes.legalise.support import Support, dtypes
 from outjax.passes.matching import splat
@@ -19,8 +20,7 @@ _PLACES = _POWERS[::4]  # of the hexadecimal digits
 
 def _split_sign(x: Array) -> tuple[Array, Array]:
     """The top bit, and the others."""
-    sign = (x < 0).astype(I32)
-    return sign, x + sign * _LOWEST
+    return (x < 0).astype(I32), jnp.where(x < 0, x + _LOWEST, x)
 
 
 def _digits(x: Array) -> Array:
@@ -53,6 +53,16 @@ def disjoint_bits_as_sum(b: Builder, node: Node) -> Node | None:
     return b(ops.add, *node.inputs) if lies_within(x, 0, (number & -number) - 1) else None
 
 
+def fraction_as_float(b: Builder, node: Node) -> Node | None:
+    """Random floats are 23 bits put under the exponent of 1.0, which is plain arithmetic."""
+    [bits] = node.inputs
+    if bits.op is not ops.bit_or or splat(bits.inputs[1]) != 0x3F800000:
+        return None
+    if not lies_within(bits.inputs[0], 0, 2**23 - 1):
+        return None
+    return b(ops.add, b(ops.mul, b(ops.convert, bits.inputs[0], dtype=F32), 2.0**-23), 1)
+
+
 def _lower_logic(b: Builder, node: Node) -> Node | list[Node]:
     x, mask = node.inputs[0], splat(node.inputs[1])
     if node.op is ops.bit_and and mask and mask > 0 and mask & (mask + 1) == 0:
@@ -69,6 +79,8 @@ def _lower_shift(x: Array, amount: Array) -> Array:
 
 def add_bit_arithmetic(support: Support) -> None:
     """Other widths reach these rules by way of int32, or through the ops' definitions."""
+    support.substitutes(threefry_in_floats, threefry)
+    support.rewrites(ops.bitcast, when=dtypes(U32))(fraction_as_float)
     support.rewrites(ops.bit_or)(disjoint_bits_as_sum)
     support.rewrites(ops.bit_and, ops.bit_or, ops.bit_xor, when=dtypes(I32))(_lower_logic)
     support.lowers(ops.shift_right_logical, when=dtypes(I32))(_lower_shift)

@@ -3,29 +3,21 @@
 They are no op's definition, since two of them may each need the other's kernel.
 """
 
-import math
-from collections.abc import Callable
-
 import jax.numpy as jnp
 from jax import Array, lax
 
 from outjax import ops
-from outjax.ir import Op, Shape
+from outjax.frontend import expand
+from outjax.ir import Builder, Dim, Node, Op, Shape
 from outjax.ir.sizes import is_static
-from outjax.ir.types import BOOL, I32, is_float
-from outjax.ops.definitions.axes import as_index, positions
+from outjax.ir.types import BOOL, F32, is_float
+from outjax.ops.definitions.axes import as_index, positions, take_along
+from outjax.ops.definitions.numerics import is_negative
 from outjax.ops.definitions.reductions import lifted, reduce_with
 from outjax.ops.shapes import Axes
-from outjax.passes.analysis import dtype_range
+from outjax.passes.analysis import dtype_range, may_be_nan
 
-_PAIRWISE: dict[str, Callable[..., Array]] = {
-    "set": lambda _, new: new,
-    "add": jnp.add,
-    "multiply": jnp.multiply,
-    "min": jnp.minimum,
-    "max": jnp.maximum,
-}
-_LARGEST_DENSE_SCATTER = 1 << 16
+_MOST_PICKED = 16
 
 
 def _along(vector: Array, axis: int, rank: int) -> Array:
@@ -79,34 +71,39 @@ def pad_by_concat(x: Array, value: Array, *, padding: tuple) -> Array:
     return x
 
 
-def scatter_without_kernel(x: Array, rows: Array, updates: Array, *, combine: str) -> Array:
-    """If the updates are few, each row selects its own. Otherwise a loop makes them in turn."""
-    count, lowest, highest = rows.shape[0], *dtype_range(x.dtype)
+def top_k_without_kernel(x: Array, *, k: Dim) -> tuple[Array, Array]:
+    """A few are picked one after another. More take a sorting network."""
+    if not is_static([k]) or k > _MOST_PICKED:
+        assert ops.ordered_top_k.definition
+        return ops.ordered_top_k.definition(x, k=k)
+    here, lowest = positions(x.shape[-1]), jnp.asarray(dtype_range(x.dtype)[0], x.dtype)
+    is_free, picked = jnp.ones(x.shape, BOOL), []
+    for _ in range(k):
+        rest = jnp.where(is_free, x, lowest)
+        is_best = is_free & (rest == rest.max(-1, keepdims=True))
+        picked.append(ops.argmax(is_best.astype(F32), axes=(x.ndim - 1,)))
+        is_free &= here != picked[-1]
+    order = jnp.concatenate(picked, -1)
+    return take_along(x, order), order
 
-    def combined(old: Array, numbers: Array) -> Array:
-        is_own = numbers[:, None] == rows
-        if combine == "set":
-            last = jnp.where(is_own, positions(count), -1).max(1)
-            new = ops.lookup(updates, jnp.maximum(last, 0), axis=0)
-            return jnp.where(_along(last >= 0, 0, old.ndim), new, old)
-        reduce: Op
-        reduce, neutral = {
-            "add": (ops.reduce_sum, 0),
-            "multiply": (ops.reduce_prod, 1),
-            "min": (ops.reduce_min, highest),
-            "max": (ops.reduce_max, lowest),
-        }[combine]
-        mask = is_own.reshape(is_own.shape + (1,) * (x.ndim - 1))
-        own = jnp.where(mask, updates[None], jnp.asarray(neutral, x.dtype))
-        return _PAIRWISE[combine](old, reduce(own, axes=(1,)).reshape(old.shape))
 
-    work = x.shape[0] * (count if combine == "set" else math.prod(updates.shape))
-    if is_static([work]) and work <= _LARGEST_DENSE_SCATTER:
-        return combined(x, positions(x.shape[0]))
+def select_extreme(b: Builder, node: Node) -> Node | list[Node]:
+    """A `maximum` or `minimum`, for kernels that drop NaN."""
+    x, y = node.inputs
+    if may_be_nan(y):
+        assert node.op.definition
+        return expand(b, node.op.definition, x, y)
+    loses = b(ops.lt, x, y) if node.op is ops.maximum else b(ops.lt, y, x)
+    return b(ops.select, loses, y, x)
 
-    def step(x: Array, item: tuple[Array, Array]) -> tuple[Array, None]:
-        row, update = item
-        new = _PAIRWISE[combine](ops.lookup(x, row, axis=0), update)
-        return ops.dynamic_update_slice(x, new[None], row, *[I32.type(0)] * (x.ndim - 1)), None
 
-    return lax.scan(step, x, (rows, updates))[0]
+def signed_power(x: Array, y: Array, magnitude: Array) -> Array:
+    """`x ** y`, given `|x| ** y`."""
+    is_whole, is_even = jnp.floor(y) == y, jnp.floor(y * 0.5) == y * 0.5
+    result = jnp.where((y == 0) | (x == 1) | ((x == -1) & is_whole), 1, magnitude)
+    result = jnp.where(is_negative(x) & is_whole & ~is_even, -result, result)
+    return jnp.where((x < 0) & (x > -jnp.inf) & ~is_whole, jnp.nan, result)
+
+
+def power_by_logarithm(x: Array, y: Array) -> Array:
+    return signed_power(x, y, jnp.exp(y * jnp.log(jnp.abs(x))))

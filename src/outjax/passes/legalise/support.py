@@ -129,20 +129,25 @@ class Support:
         for op in filter(self.emitters.__contains__, ops):
             self.emitters[op] = [(elsewhere & old, emit) for old, emit in self.emitters[op]]
 
-    def substitutes(self, function: Callable[..., Any], *ops: Op, when: Condition = always) -> None:
-        """Compute these nodes by a JAX function, whatever other rules there are so far.
+    def replaces(self, *ops: Op, when: Condition = always) -> Callable[[Rule], Rule]:
+        """Decorator: like `rewrites`, but it comes before all the rules so far, `emits` too."""
 
-        The function is called as a definition is, and is given the `op` if it has that parameter.
-        """
+        def add(rule: Rule) -> Rule:
+            self.withholds(*ops, when=when)
+            for op in ops:
+                self.lowerings[op].insert(0, (when, rule))
+            return rule
+
+        return add
+
+    def substitutes(self, function: Any, *ops: Op, when: Condition = always) -> None:
+        """Like `replaces`, but written as a definition is. It may have a parameter for the `op`."""
         takes_op = "op" in inspect.signature(function).parameters
 
-        def rule(builder: Builder, node: Node) -> list[Node]:
+        @self.replaces(*ops, when=when)
+        def _substitute(builder: Builder, node: Node) -> list[Node]:
             attrs = {**node.attrs, "op": node.op} if takes_op else node.attrs
             return expand(builder, function, *node.inputs, **attrs)
-
-        self.withholds(*ops, when=when)
-        for op in ops:
-            self.lowerings[op].insert(0, (when, rule))
 
     def emitter(self, node: Node) -> Callable[..., Any] | None:
         if self.limit.objection(node) is None and not lacks_elements(node):

@@ -1,8 +1,8 @@
-"""Writing out the steps of short scans."""
+"""Writing out the steps of short scans, and finding the loops that are scans."""
 
 from outjax import ops
 from outjax.ir import CONSTANT, Builder, Node, Rewrites
-from outjax.passes.matching import reshaped, sliced
+from outjax.passes.matching import reshaped, sliced, splat
 from outjax.passes.simplify.control import Loop
 
 RULES = Rewrites()
@@ -31,6 +31,10 @@ def _unroll(b: Builder, node: Node) -> list[Node] | None:
         return None
     if loop.length > (_MOST_LAYERS if _scans_weights(loop) else _SHORT):
         return None
+    return unrolled(b, loop)
+
+
+def unrolled(b: Builder, loop: Loop) -> list[Node]:
     state, steps = list(loop.carries), []
     for index in range(loop.length):
         items = [reshaped(b, sliced(b, xs, 0, index, 1), xs.shape[1:]) for xs in loop.sequences]
@@ -38,3 +42,19 @@ def _unroll(b: Builder, node: Node) -> list[Node] | None:
         state = results[: len(state)]
         steps.append([reshaped(b, y, (1, *y.shape)) for y in results[len(state) :]])
     return [*state, *(b(ops.concat, *stack, axis=0) for stack in zip(*steps))]
+
+
+def as_scan(b: Builder, node: Node) -> list[Node] | None:
+    """A `while_loop` that counts up in ones between two numbers."""
+    condition, body = node.attrs["condition"], node.attrs["body"]
+    [test], count = condition.outputs, len(node.types)
+    if test.op is not ops.lt or test.inputs[0] not in condition.inputs[:count]:
+        return None
+    index = condition.inputs.index(test.inputs[0])
+    first, end, stepped = splat(node.inputs[index]), splat(test.inputs[1]), body.outputs[index]
+    counts = stepped.op is ops.add and stepped.inputs[0] is body.inputs[index]
+    if not (counts and splat(stepped.inputs[1]) == 1 and type(first) is type(end) is int):
+        return None
+    if end <= first:
+        return list(node.inputs[:count])
+    return Loop(node.inputs[:count], [], node.inputs[count:], body, end - first).run(b)

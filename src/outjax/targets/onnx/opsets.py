@@ -11,6 +11,7 @@ from outjax.ir import Graph, Node
 from outjax.ir.types import F32, F64, I8, I16, I32, I64, U8, U16, U32, U64
 from outjax.passes.legalise import substitutes
 from outjax.passes.legalise.bit_arithmetic import add_bit_arithmetic
+from outjax.passes.legalise.dense_scatter import dense_scatter
 from outjax.passes.legalise.support import Support, dtypes
 from outjax.targets.onnx.rules import support_at
 from outjax.targets.onnx.rules.table import OPSETS
@@ -33,6 +34,7 @@ _NEWEST_BY_DEFAULT = 23
 # ONNX Runtime runs their definitions as fast, so they are not worth a higher opset.
 _NO_FASTER = (ops.hard_swish, ops.mish)
 
+DENSE_SCATTER = dense_scatter(1 << 22)
 _SHORT = (I8, I16, U8, U16)
 _LATER_KERNELS = {
     (ops.add, ops.sub, ops.mul, ops.div, ops.eq, ops.lt, ops.le): (*_SHORT, U32, U64),
@@ -69,14 +71,18 @@ def support_for(opset: int | None) -> Support:
     if newest < 18:
         add_bit_arithmetic(support)
         scattered = dtypes(F32, F64, I32, I64)
-        support.lowers(ops.scatter_rows, when=scattered)(substitutes.scatter_without_kernel)
+        support.rewrites(ops.scatter_rows, when=scattered)(DENSE_SCATTER)
     return support
 
 
 def _first_opset(node: Node, support: Support) -> int:
     if (emit := support.emitter(node)) is None:
         return OPSETS[0]  # a constant or a part
-    return next((opset for opset in OPSETS if support_at(opset).emitter(node) is emit), OPSETS[0])
+    if support_at(OPSETS[0]).emitter(node) is emit:
+        return OPSETS[0]
+    able = {opset: rule for opset in OPSETS if (rule := support_at(opset).emitter(node))}
+    # A profile's own rule needs what the one that it replaces does.
+    return min([opset for opset, rule in able.items() if rule is emit] or able or OPSETS)
 
 
 def lowest_opset(graphs: Iterable[Graph], support: Support) -> tuple[int, list[str]]:

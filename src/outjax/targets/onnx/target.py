@@ -12,14 +12,20 @@ from outjax.ir.types import is_float
 from outjax.passes.pipeline import Backend, prepare
 from outjax.passes.tune import FOR_INTERPRETERS
 from outjax.system.isolation import isolated
-from outjax.targets.onnx import runner
+from outjax.targets.consumers import Consumer
+from outjax.targets.onnx import consumers, portable, runner
 from outjax.targets.onnx.model import Assembler, store
 from outjax.targets.onnx.opsets import lowest_opset, support_for
 from outjax.targets.onnx.rules import ARITHMETIC
 from outjax.targets.onnx.rules.table import BITCAST_OPSET, OPSETS
 from outjax.targets.onnx.writer import Body, Shared, standalone
+from outjax.targets.profiles import read_profile, refuse_other_ports
 from outjax.targets.protocol import Function, Target, Written
 
+_SHIFTS = (
+    "OpenVINO gets this file's BitShift wrong, and so any random numbers. For it, pass"
+    ' profile="portable".'
+)
 _DEEPEST_NESTING = 30  # a subgraph is three messages deep, and protobuf reads a hundred
 
 
@@ -49,22 +55,29 @@ def _ports(function: Function) -> list[str]:
 class OnnxTarget(Target):
     backend: Backend
 
-    def __init__(self, opset: int | None = None) -> None:
-        if opset is not None and opset not in OPSETS:
-            raise UsageError(f"opset={opset!r} is not one of {OPSETS[0]} to {OPSETS[-1]}.")
+    def __init__(self, opset: int | None = None, profile: str | None = None) -> None:
+        self._is_portable = bool(read_profile(profile, "ONNX"))
+        newest = portable.NEWEST_OPSET if self._is_portable else OPSETS[-1]
+        if opset is not None and opset not in range(OPSETS[0], newest + 1):
+            raise UsageError(
+                f"opset={opset!r} is not one of {OPSETS[0]} to {newest}"
+                + (", which the portable profile keeps to." if self._is_portable else ".")
+            )
         self.opset = opset and int(opset)
-        self.backend = Backend(
-            support_for(self.opset), FOR_INTERPRETERS, channels_last=False, arithmetic=ARITHMETIC
-        )
+        self._support = (portable.support_for if self._is_portable else support_for)(self.opset)
+        arithmetic = portable.ARITHMETIC if self._is_portable else ARITHMETIC
+        self.backend = Backend(self._support, FOR_INTERPRETERS, False, arithmetic)
         self._uncalled: set[str] = set()
 
     def write(self, functions: Sequence[Function], path: Path) -> Written:
+        if self._is_portable:
+            refuse_other_ports(functions, portable.PORT_DTYPES, "a portable file")
         main, *others = functions
         self._uncalled = {function.name for function in others}
         graphs = {function.name: self._prepared(function, functions) for function in functions}
         support = self.backend.support
         opset, notes = (self.opset, []) if self.opset else lowest_opset(graphs.values(), support)
-        shared = Shared(support, opset, for_cpu=support is support_for(self.opset))
+        shared = Shared(support, opset, for_cpu=support is self._support)
 
         def body(function: Function) -> Body:
             names = [port.name for port in function.signature.inputs]
@@ -76,6 +89,7 @@ class OnnxTarget(Target):
         model = assembler.model(main.title or main.name, called, _ports(main), uncalled)
         metadata = write_metadata({function.name: function.signature for function in functions})
         model.metadata_props.add(key=METADATA_KEY, value=metadata)
+        notes += [_SHIFTS] * bool(assembler.operators["BitShift"] and support is self._support)
         return Written(assembler.operators, notes + store(model, assembler.weights, path))
 
     def _prepared(self, function: Function, file: Sequence[Function]) -> Graph:
@@ -83,6 +97,9 @@ class OnnxTarget(Target):
             _refuse_signed_nan(function)
         _refuse_deep_nesting(function.graph)
         return prepare(function.graph, self.backend, [other.graph for other in file])
+
+    def consumers(self) -> list[Consumer]:
+        return [consumers.OPENVINO, consumers.OPENCV, consumers.TRACT] * self._is_portable
 
     def run(self, path: Path, function: Function, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         if function.name in self._uncalled:

@@ -51,10 +51,12 @@ def is_delegated(operator: Operator) -> bool:
         return False
     if operator.name == "STRIDED_SLICE" and (strides := operands[3].data):
         return bool((strides.array == 1).all()) and all(x.data for x in operands[1:])
-    return len(operands) <= MOST_JOINED and all(operands[index].is_constant for index in constants)
+    return len(operands) <= MOST_JOINED and all(
+        x.is_constant for n, x in enumerate(operands) if n in constants
+    )
 
 
-def _listing(operators: Iterable[Operator]) -> str:
+def listing(operators: Iterable[Operator]) -> str:
     sources: dict[str, list[Source | None]] = defaultdict(list)
     for operator in operators:
         sources[operator.name].append(operator.source)
@@ -70,7 +72,7 @@ def delegation_notes(operators: list[Operator]) -> list[str]:
     left = [operator for operator in operators if not is_delegated(operator)]
     if not left:
         return ["XNNPACK takes the whole graph."]
-    notes = [f"XNNPACK does not take {len(left)} of {len(operators)} operators: {_listing(left)}."]
+    notes = [f"XNNPACK does not take {len(left)} of {len(operators)} operators: {listing(left)}."]
     if stablehlo := [operator for operator in left if operator.name.startswith("STABLEHLO_")]:
-        notes.append(f"StableHLO builtins, which need a recent runtime: {_listing(stablehlo)}.")
+        notes.append(f"StableHLO builtins, which need a recent runtime: {listing(stablehlo)}.")
     return notes

@@ -140,6 +140,10 @@ class Writer:
             return self.sizes(-1 if axis in free else size for axis, size in enumerate(shape))
         return self.sizes(shape)
 
+    def _reshaping(self, x: Tensor, shape: Shape) -> tuple[list[Tensor], dict[str, Any]]:
+        """A scalar's shape is an option, since the GPU accelerator fails on an empty operand."""
+        return ([x, self._new_shape(shape)], {}) if shape else ([x], {"new_shape": ()})
+
     def reshape(self, operand: Operand, shape: Iterable[Dim]) -> Tensor:
         x, shape = self.tensor(operand), tuple(shape)
         if x.shape != shape and x.producer and x.producer.name == "RESHAPE":
@@ -148,7 +152,8 @@ class Writer:
             return x
         if x.data:
             return self.tensor(x.data.array.reshape(shape))
-        return self.builtin("RESHAPE", [x, self._new_shape(shape)], x.type.with_shape(shape))
+        operands, options = self._reshaping(x, shape)
+        return self.builtin("RESHAPE", operands, x.type.with_shape(shape), **options)
 
     def transpose(self, operand: Operand, order: Sequence[int]) -> Tensor:
         x = self.tensor(operand)
@@ -212,8 +217,8 @@ class Writer:
         for index, y in enumerate(outputs):
             stays = index < len(unchanged) and unchanged[index] is y
             if not stays and (y in result or y.producer is None):
-                operands = [y, self._new_shape(y.shape)]
-                [y] = self._add(("copy", index), "RESHAPE", operands, [y.type], {}).outputs
+                operands, options = self._reshaping(y, y.shape)
+                [y] = self._add(("copy", index), "RESHAPE", operands, [y.type], options).outputs
             result[y] = None
         return list(result)
 

@@ -24,7 +24,7 @@ _without_bfloat16 = requires(
     "opset 16 for bfloat16",
     lambda node: all(type.dtype != BF16 for type in (*node.types, *_types(node.inputs))),
 )
-_has_steps = requires("at least one step", lambda node: sizes.surely_le(1, node.attrs["length"]))
+has_steps = requires("at least one step", lambda node: sizes.surely_le(1, node.attrs["length"]))
 
 
 @RULES.emits(ops.cond, when=_without_bfloat16)
@@ -56,8 +56,8 @@ def _emit_while_loop(out: Writer, node: Node) -> list[str]:
     return out.several("Loop", count, "", enters, *operands[:count], body=body)
 
 
-@RULES.emits(ops.scan, when=_has_steps & _without_bfloat16)
-@SINCE_OPSET[16].emits(ops.scan, when=_has_steps)
+@RULES.emits(ops.scan, when=has_steps & _without_bfloat16)
+@SINCE_OPSET[16].emits(ops.scan, when=has_steps)
 def _emit_scan(out: Writer, node: Node) -> list[str]:
     loop, inner = Loop.of(node), out.nested()
     moving = [*loop.carries, *loop.sequences]

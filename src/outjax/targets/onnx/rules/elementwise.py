@@ -1,10 +1,11 @@
 """Elementwise ops and activations."""
 
 from outjax import ops
-from outjax.ir import CONSTANT, Builder, Node, Op
+from outjax.ir import CONSTANT, Node, Op
 from outjax.ir.sizes import estimated_size
 from outjax.ir.types import BOOL, F32, F64, I8, I32, I64, SIGNED, U8, U32, U64, UNSIGNED
-from outjax.passes.analysis import lies_within
+from outjax.passes.analysis import value_range
+from outjax.passes.legalise.bit_arithmetic import fraction_as_float
 from outjax.passes.legalise.support import Condition, Support, dtypes, requires
 from outjax.passes.matching import splat
 from outjax.targets.onnx.rules.table import (
@@ -23,6 +24,9 @@ from outjax.targets.onnx.writer import Writer, element_type
 
 _is_bool, _is_integer = dtypes(BOOL), dtypes(*INTEGERS)
 _is_comparable = dtypes(I8, U8, I32, U32, I64, U64, *FLOATS)
+_is_not_negative = requires(
+    "no negative operand", lambda node: all(value_range(x)[0] >= 0 for x in node.inputs)
+)
 _FEWEST_SLOWED = 128
 
 
@@ -52,7 +56,9 @@ def _emit_div(out: Writer, node: Node) -> str:
 _direct(is_number, {ops.add: "Add", ops.sub: "Sub", ops.mul: "Mul", ops.div: "Div"})
 _direct(is_number, {ops.lt: "Less", ops.le: "LessOrEqual", ops.absolute: "Abs", ops.sign: "Sign"})
 _direct(dtypes(BOOL, *INTEGERS, *FLOATS), {ops.eq: "Equal"})
-_direct(dtypes(*INTEGERS, F32, F64), {ops.rem: "Mod"}, fmod=1)
+_direct(dtypes(F32, F64), {ops.rem: "Mod"}, fmod=1)
+# On integers the specification allows only the remainder that takes the divisor's sign.
+_direct(_is_integer & _is_not_negative, {ops.rem: "Mod"})
 _direct(dtypes(*SIGNED, *FLOATS), {ops.neg: "Neg"})
 _direct(dtypes(I8, U8, I32, U32, I64, *FLOATS), {ops.select: "Where"})
 _direct(_is_bool, {ops.bit_and: "And", ops.bit_or: "Or", ops.bit_xor: "Xor", ops.bit_not: "Not"})
@@ -69,7 +75,14 @@ _direct(is_single, {ops.asinh: "Asinh", ops.acosh: "Acosh", ops.atanh: "Atanh"})
 _direct(is_single, {ops.softplus: "Softplus"})
 _direct(is_single, {ops.hard_swish: "HardSwish"}, SINCE_OPSET[14])
 _direct(is_single, {ops.mish: "Mish"}, SINCE_OPSET[18])
-_direct(is_single, {ops.hard_sigmoid: "HardSigmoid"}, alpha=1 / 6, beta=0.5)
+
+
+@RULES.emits(ops.hard_sigmoid, when=is_single)
+def _emit_hard_sigmoid(out: Writer, node: Node) -> str:
+    """OpenCV takes its product with anything for a HardSwish. ONNX Runtime drops the Identity."""
+    y = out("HardSigmoid", *node.inputs, alpha=1 / 6, beta=0.5)
+    factors = {x for z in out.graph.readers[node] if z.op is ops.mul for x in z.inputs}
+    return out("Identity", y) if factors - {node, *node.inputs} else y
 
 
 @RULES.emits(ops.maximum, ops.minimum, when=_is_comparable)
@@ -96,15 +109,7 @@ def _emit_bitcast(out: Writer, node: Node) -> str:
     return out("BitCast", *node.inputs, to=element_type(node.dtype))
 
 
-@RULES.rewrites(ops.bitcast, when=dtypes(U32))
-def _rewrite_bitcast(b: Builder, node: Node) -> Node | None:
-    """Random floats are 23 bits put under the exponent of 1.0, which is plain arithmetic."""
-    [bits] = node.inputs
-    if bits.op is not ops.bit_or or splat(bits.inputs[1]) != 0x3F800000:
-        return None
-    if not lies_within(bits.inputs[0], 0, 2**23 - 1):
-        return None
-    return b(ops.add, b(ops.mul, b(ops.convert, bits.inputs[0], dtype=F32), 2.0**-23), 1)
+RULES.rewrites(ops.bitcast, when=dtypes(U32))(fraction_as_float)
 
 
 @RULES.emits(ops.relu6, when=is_float)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from outjax import ops
-from outjax.ir import Node
+from outjax.ir import Node, Shape
 from outjax.ir.sizes import is_static
 from outjax.ir.types import BOOL, F32, F64, I64
 from outjax.passes.legalise.support import combines, dtypes
@@ -107,12 +107,21 @@ def _emit_dynamic_slice(out: Writer, node: Node) -> str:
     return out("Slice", x, first, limits, out.ints(axes))
 
 
+def _updated_rows(node: Node) -> Shape:
+    x, update = node.inputs[:2]
+    return update.shape[: _partial_axes(x, update)[-1] + 1]
+
+
+def is_scattered_update(node: Node) -> bool:
+    rows = _updated_rows(node)
+    return is_static(rows) and math.prod(rows) <= _MOST_SCATTERED_ROWS
+
+
 @RULES.emits(ops.dynamic_update_slice, when=is_storable)
 def _emit_dynamic_update_slice(out: Writer, node: Node) -> str:
     x, update, *starts = node.inputs
-    axes = _partial_axes(x, update)
-    rows = update.shape[: axes[-1] + 1]
-    if is_static(rows) and math.prod(rows) <= _MOST_SCATTERED_ROWS:
+    if is_scattered_update(node):
+        rows = _updated_rows(node)
         offsets = np.moveaxis(np.indices(rows, I64), 0, -1)
         corner = _vector(out, starts[: len(rows)])
         return out("ScatterND", x, out("Add", out.constant(offsets), corner), update)
@@ -128,4 +137,4 @@ def _emit_dynamic_update_slice(out: Writer, node: Node) -> str:
         middle = spliced(out("Slice", whole, start, limit, along), others)
         return out("Concat", before, middle, after, axis=axis)
 
-    return spliced(x, axes)
+    return spliced(x, _partial_axes(x, update))

@@ -120,6 +120,15 @@ def _emit_strided_slice(out: Writer, node: Node) -> str:
     return out("Slice", x, *(out.ints(vector[axis] for axis in axes) for vector in vectors))
 
 
+def emit_slice_by_gather(out: Writer, node: Node) -> str:
+    """For a consumer whose Slice falls short. Sizes are fixed."""
+    result, attrs = out.value(node.inputs[0]), node.attrs
+    for axis in _cut_axes(node):
+        indices = attrs["starts"][axis] + attrs["strides"][axis] * np.arange(node.shape[axis])
+        result = out("Gather", result, out.constant(indices, I32), axis=axis)
+    return result
+
+
 @RULES.emits(ops.concat, when=is_storable)
 def _emit_concat(out: Writer, node: Node) -> str:
     return out("Concat", *node.inputs, axis=node.attrs["axis"])

@@ -1,7 +1,5 @@
 """Elementwise ops whose kernels are exact as they stand: arithmetic, comparisons, bits, casts."""
 
-from collections.abc import Callable
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -23,14 +21,13 @@ from outjax.ir.types import (
     U32,
     U64,
     UNSIGNED,
-    is_integer,
 )
 from outjax.ops.declare import broadcast_alike, core_op
 from outjax.passes.analysis import lies_within, value_range
-from outjax.passes.legalise.support import Condition, dtypes, requires
+from outjax.passes.legalise.bit_arithmetic import disjoint_bits_as_sum
+from outjax.passes.legalise.support import dtypes, requires
 from outjax.passes.matching import splat
 from outjax.targets.tflite.model import Tensor
-from outjax.targets.tflite.rules.activations import activated
 from outjax.targets.tflite.rules.shapes import broadcast_to
 from outjax.targets.tflite.rules.table import (
     RULES,
@@ -127,12 +124,8 @@ def _emit_atan2(out: Writer, node: Node) -> Tensor:
 
 @RULES.emits(ops.maximum, ops.minimum, when=_integers)
 def _emit_maximum(out: Writer, node: Node) -> Tensor:
-    x, y = sorted(node.inputs, key=is_number)
-    if node.op is ops.maximum and node.dtype == I32 and splat(y) == 0 and x.shape == node.shape:
-        return activated(out, x, "RELU") or out.elementwise(
-            "ADD", x, 0, fused_activation_function="RELU"
-        )
-    operands = [at_full_size(out, operand, node) for operand in (x, y)]
+    """Never a fused RELU, which on integers gives 0 on a GPU and does nothing in TFLite Micro."""
+    operands = [at_full_size(out, x, node) for x in sorted(node.inputs, key=is_number)]
     return out.builtin(node.op.name.upper(), operands, node.type)
 
 
@@ -182,27 +175,15 @@ def _in_int32(builder: Builder, node: Node) -> Node:
     return builder(ops.convert, narrow, dtype=I64)
 
 
-def _with_a_number(holds: Callable[[Node, int], bool]) -> Condition:
-    """One integer operand is a positive number, and this holds of the other and of it."""
-
-    def check(node: Node) -> bool:
-        x, y = sorted(node.inputs, key=is_number)
-        number = splat(y) if is_integer(node.dtype) else None
-        return number is not None and number > 0 and holds(x, number)
-
-    return requires("a suitable mask", check)
+def _has_low_mask(node: Node) -> bool:
+    mask = splat(sorted(node.inputs, key=is_number)[1])
+    return mask is not None and 0 < mask < np.iinfo(node.dtype).max and mask & (mask + 1) == 0
 
 
-def _is_low_mask(x: Node, mask: int) -> bool:
-    return mask < np.iinfo(x.dtype).max and mask & (mask + 1) == 0
-
-
-@RULES.rewrites(ops.bit_and, when=_integers & _with_a_number(_is_low_mask))
+@RULES.rewrites(ops.bit_and, when=_integers & requires("a mask of low bits", _has_low_mask))
 def _low_bits_as_remainder(builder: Builder, node: Node) -> Node:
     x, mask = sorted(node.inputs, key=is_number)
     return builder(floor_mod, x, builder(ops.add, mask, 1))
 
 
-@RULES.rewrites(ops.bit_or, when=_with_a_number(lambda x, n: lies_within(x, 0, (n & -n) - 1)))
-def _disjoint_bits_as_sum(builder: Builder, node: Node) -> Node:
-    return builder(ops.add, *node.inputs)
+RULES.rewrites(ops.bit_or)(disjoint_bits_as_sum)

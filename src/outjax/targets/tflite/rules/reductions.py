@@ -1,5 +1,7 @@
 """Reductions, and ops that scan or order an axis."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from outjax import ops
@@ -8,10 +10,11 @@ from outjax.ir.types import BOOL, F32, I32, I64
 from outjax.passes.analysis import may_be_nan
 from outjax.passes.legalise.support import dtypes
 from outjax.targets.tflite.model import Tensor
-from outjax.targets.tflite.rules.table import RULES, few_axes, floats, numbers
+from outjax.targets.tflite.rules.table import RULES, at_full_size, few_axes, floats, numbers
 from outjax.targets.tflite.rules.workarounds import nan_or_zero
 from outjax.targets.tflite.writer import Operand, Writer
 
+_FLOAT = np.finfo(F32)
 _NAMES = {ops.reduce_sum: "SUM", ops.reduce_prod: "REDUCE_PROD", ops.mean: "MEAN"}
 
 
@@ -40,20 +43,42 @@ def _emit_extreme(out: Writer, node: Node) -> Tensor:
     return result
 
 
+def position_of(out: Writer, name: str, x: Tensor, axis: int) -> Tensor:
+    result = Type((*x.shape[:axis], *x.shape[axis + 1 :]), I32)
+    return out.builtin(name, [x, np.int32(axis)], result, output_type=I32)
+
+
+def _equals_itself(out: Writer, x: Tensor) -> Tensor:
+    return out.builtin("EQUAL", [x, x], x.type.with_dtype(BOOL))
+
+
+def ranked(
+    out: Writer,
+    node: Node,
+    name: str,
+    is_number: Callable[[Writer, Tensor], Tensor] = _equals_itself,
+) -> Tensor:
+    """The operand of an argmax or argmin, in the order in which the builtin finds that place."""
+    x, sign = out.tensor(node.inputs[0]), 1 if name == "ARG_MAX" else -1
+    direction = sign if node.op is ops.argmax else -sign
+    if x.dtype == I32:
+        return x if direction == 1 else out.elementwise("SUB", -1, x)
+    if not may_be_nan(node.inputs[0]):
+        return x if direction == 1 else out.elementwise("MUL", x, -1)
+    # The kernels skip NaN. Each float moves one step towards zero, so that infinity is free for it.
+    moved = out.elementwise("MUL", x, direction * (1 - _FLOAT.epsneg))
+    finite = out.elementwise("MINIMUM" if sign == 1 else "MAXIMUM", sign * _FLOAT.max, moved)
+    first = at_full_size(out, np.float32(sign * np.inf), node.inputs[0])
+    return out.builtin("SELECT_V2", [is_number(out, x), finite, first], x.type)
+
+
 @RULES.emits(ops.argmax, ops.argmin, when=dtypes(F32, I32) & few_axes)
 def _emit_argmax(out: Writer, node: Node) -> Tensor:
+    """On a GPU, ARG_MAX also reads what pads a last axis to fours. ARG_MIN stays on the CPU."""
     [x], [axis] = node.inputs, node.attrs["axes"]
-    result = Type((*x.shape[:axis], *x.shape[axis + 1 :]), I32)
-
-    def position(name: str, values: Operand) -> Tensor:
-        return out.builtin(name, [values, np.int32(axis)], result, output_type=I32)
-
-    found = position("ARG_MAX" if node.op is ops.argmax else "ARG_MIN", x)
-    if x.dtype == F32 and may_be_nan(x):
-        is_nan = out.builtin("NOT_EQUAL", [x, x], x.type.with_dtype(BOOL))
-        any_nan = out.builtin("REDUCE_ANY", [is_nan, out.size(axis)], result.with_dtype(BOOL))
-        found = out.builtin("SELECT_V2", [any_nan, position("ARG_MAX", is_nan), found], result)
-    return out.reshape(found, node.shape)
+    is_padded = 0 < axis == x.rank - 1 and x.shape[axis] % 4 != 0
+    name = "ARG_MAX" if node.op is ops.argmax and not is_padded else "ARG_MIN"
+    return out.reshape(position_of(out, name, ranked(out, node, name), axis), node.shape)
 
 
 @RULES.emits(ops.cumsum, when=numbers)

@@ -45,13 +45,18 @@ def _loop(
     def advance(loop: tuple[Array, Arrays, Arrays]) -> tuple[Array, Arrays, Arrays]:
         index, state, stacks = loop
         state, results = step(index, state, [ops.lookup(xs, index, axis=0) for xs in sequences])
-        corners = [(index, *[jnp.int32(0)] * row.rank) for row in rows]
+        zero = jnp.int32(0)
+        corners = [(zero, index, *[zero] * row.rank) for row in rows]
         updates = zip(stacks, results, corners)
-        return index + 1, state, [ops.dynamic_update_slice(s, y[None], *at) for s, y, at in updates]
+        stacks = [ops.dynamic_update_slice(s, y[None, None], *at) for s, y, at in updates]
+        return index + 1, state, stacks
 
-    empty = [jnp.zeros((length, *row.shape), row.dtype) for row in rows]
+    # Stacks have a leading axis, because a GPU's update goes wrong along the first.
+    empty = [jnp.zeros((1, length, *row.shape), row.dtype) for row in rows]
     end = jnp.asarray(steps, jnp.int32)
-    return lax.while_loop(lambda loop: loop[0] < end, advance, (jnp.int32(0), state, empty))[1:]
+    start = jnp.int32(0), state, empty
+    _, state, stacks = lax.while_loop(lambda loop: loop[0] < end, advance, start)
+    return state, [stack.reshape(stack.shape[1:]) for stack in stacks]
 
 
 def _in_blocks(

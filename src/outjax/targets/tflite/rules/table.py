@@ -42,9 +42,14 @@ def is_positive_zero(value: np.ndarray) -> bool:
     return not any(value.tobytes())
 
 
-def at_full_size(out: Writer, x: Node, result: Node) -> Operand:
+def is_for_cpu(out: Writer) -> bool:
+    """Whether to spend memory and operators on the speed of LiteRT's CPU kernels."""
+    return out.support is RULES
+
+
+def at_full_size(out: Writer, x: Node | np.generic, result: Node) -> Operand:
     """For kernels that are vectorised only between equal shapes: a scalar, filled out."""
     is_large = is_symbolic(result.size) or result.size >= _WORTH_FILLING
-    if x.size == 1 and is_large and x.dtype in (F32, I32, I64):
+    if x.size == 1 and is_large and x.dtype in (F32, I32, I64) and is_for_cpu(out):
         return out.filled(result.shape, x)
     return x
