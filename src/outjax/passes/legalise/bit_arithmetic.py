@@ -10,7 +10,7 @@ from outjax.ir import Builder, Node, Op
 from outjax.ir.types import F32, I32, U32, is_integer
 from outjax.ops.definitions.random import threefry, threefry_in_floats
 from outjax.passes.analysis import lies_within
-from outjax.passes.legalise.support import Support, dtypes
+from outjax.passes.legalise.support import Support, dtypes, requires
 from outjax.passes.matching import splat
 
 _LOWEST = np.iinfo(I32).min
@@ -45,12 +45,17 @@ def _low_bits(x: Array, *, count: int) -> Array:
     return rest if count == 31 else rest - ops.div(rest, _POWERS[count]) * _POWERS[count]
 
 
-def disjoint_bits_as_sum(b: Builder, node: Node) -> Node | None:
-    """An `or` with a number whose bits all lie above those of the other operand."""
+def _has_disjoint_bits(node: Node) -> bool:
+    """Whether one operand is a number whose bits all lie above those of the other."""
     x, number = node.inputs[0], splat(node.inputs[1])
-    if not is_integer(node.dtype) or number is None or number <= 0:
-        return None
-    return b(ops.add, *node.inputs) if lies_within(x, 0, (number & -number) - 1) else None
+    is_positive = is_integer(node.dtype) and number is not None and number > 0
+    return is_positive and lies_within(x, 0, (number & -number) - 1)
+
+
+def add_disjoint_or(support: Support) -> None:
+    @support.rewrites(ops.bit_or, when=requires("disjoint bits", _has_disjoint_bits))
+    def _disjoint_bits_as_sum(b: Builder, node: Node) -> Node:
+        return b(ops.add, *node.inputs)
 
 
 def fraction_as_float(b: Builder, node: Node) -> Node | None:
@@ -81,6 +86,6 @@ def add_bit_arithmetic(support: Support) -> None:
     """Other widths reach these rules by way of int32, or through the ops' definitions."""
     support.substitutes(threefry_in_floats, threefry)
     support.rewrites(ops.bitcast, when=dtypes(U32))(fraction_as_float)
-    support.rewrites(ops.bit_or)(disjoint_bits_as_sum)
+    add_disjoint_or(support)
     support.rewrites(ops.bit_and, ops.bit_or, ops.bit_xor, when=dtypes(I32))(_lower_logic)
     support.lowers(ops.shift_right_logical, when=dtypes(I32))(_lower_shift)

@@ -24,7 +24,7 @@ from outjax.ir.types import (
 )
 from outjax.ops.declare import broadcast_alike, core_op
 from outjax.passes.analysis import lies_within, value_range
-from outjax.passes.legalise.bit_arithmetic import disjoint_bits_as_sum
+from outjax.passes.legalise.bit_arithmetic import add_disjoint_or
 from outjax.passes.legalise.support import dtypes, requires
 from outjax.passes.matching import splat
 from outjax.targets.tflite.model import Tensor
@@ -186,4 +186,4 @@ def _low_bits_as_remainder(builder: Builder, node: Node) -> Node:
     return builder(floor_mod, x, builder(ops.add, mask, 1))
 
 
-RULES.rewrites(ops.bit_or)(disjoint_bits_as_sum)
+add_disjoint_or(RULES)
