@@ -6,15 +6,14 @@ from outjax.codegen.blocking import Packed, pack_products
 from outjax.codegen.fusion import plan_kernels, support_for
 from outjax.codegen.fusion.region import Context, Region
 from outjax.codegen.kernels import Plan, format_steps
-from outjax.codegen.loops.ir import Buffer, Program
+from outjax.codegen.loops.ir import Program
 from outjax.codegen.loops.memory import plan_memory
 from outjax.codegen.loops.printer import format_program
 from outjax.codegen.loops.pruning import prune
 from outjax.codegen.loops.verifier import verify_program
 from outjax.codegen.lower.program import lower_plan
 from outjax.codegen.machine import Machine
-from outjax.errors import Problem
-from outjax.ir import Data, Graph, Type
+from outjax.ir import Graph, Type
 from outjax.ir.builder import collector_paused
 from outjax.ir.dump import dump
 from outjax.passes.pipeline import Backend, prepare
@@ -31,9 +30,9 @@ class Generator:
         tunings = Tuning.BOUND_COUNTERS | Tuning.NARROW_TO_DEMAND | Tuning.FOLD_INTO_WEIGHTS
         tunings |= Tuning(0) if machine.for_size else Tuning.HOIST_INVARIANTS | Tuning.UNROLL
         self.backend = Backend(support_for(machine), tunings, channels_last=True)
-        self._weights: dict[Data, Buffer] = {}
+        self._context = Context(self.backend.support, machine)
         self._packed: Packed = {}
-        self.failures: list[Problem] = []  # the first has the code 1
+        self.failures = self._context.failures
 
     @collector_paused()
     def plan(
@@ -44,9 +43,8 @@ class Generator:
         constraints: Sequence[str] = (),
     ) -> Plan:
         """The types are those that the graph had before it was prepared."""
-        context = Context(self.backend.support, self.machine, self._weights, self.failures)
-        plan = plan_kernels(prepared, arguments, results, constraints, context)
-        plan.steps = pack_products(plan.steps, self._packed, Region(context))
+        plan = plan_kernels(prepared, arguments, results, constraints, self._context)
+        plan.steps = pack_products(plan.steps, self._packed, Region(self._context))
         dump("kernels", lambda: format_steps(plan.steps), lambda: None)
         return plan
 

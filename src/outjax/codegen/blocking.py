@@ -17,7 +17,7 @@ from outjax import ops
 from outjax.codegen import arrays, kernels, schedules
 from outjax.codegen.arrays import Array, Expr, Layout, View
 from outjax.codegen.fusion.region import Region
-from outjax.codegen.kernels import Kernel, Map, Product, Reduce, Step
+from outjax.codegen.kernels import Kernel, Loop, Pack, Product, Reduce, Repeat, Step
 from outjax.codegen.loops.ir import Buffer, Storage
 from outjax.codegen.machine import Machine
 from outjax.ir import Dim, Type
@@ -29,6 +29,7 @@ _LEAST_WORK = 512
 _LEAST_REUSE = 8  # rows, for it to pay to pack a factor at run time
 _MOST_ROWS = 14
 _MOST_SCATTERED_ROWS = 8  # each takes a register for its address
+_LEAST_PREFETCHED = 1 << 17  # bytes
 _LATENCY = 8  # products in flight that keep the multipliers busy
 _FARTHEST_ROW = 1024  # bytes between the steps of a sum, beyond which they fight for cache sets
 
@@ -45,6 +46,7 @@ class Blocking(NamedTuple):
     columns: int  # of the register tile, along the last column axis
     lanes: int
     rows_outside: bool  # otherwise a panel of the right factor stays in the cache for all rows
+    prefetches: bool
 
 
 def _varies(x: Array, axis: int) -> bool:
@@ -75,7 +77,7 @@ def _with_factors(kernel: Reduce, left: Array, right: Array) -> Reduce:
     return replace(kernel, value=Expr(ops.mul, (left, right), kernel.value.dtype))
 
 
-def _nbytes(x: Array) -> int:
+def nbytes(x: Array) -> int:
     return max(
         estimated_size(n for n, stride in zip(x.shape, view.layout.strides) if stride != 0)
         * view.dtype.itemsize
@@ -90,7 +92,7 @@ def _oriented(kernel: Reduce, least: int) -> Reduce | None:
         if surely_le(shape[axis] + 1, least):
             continue
         left, right = sorted(
-            _factors(kernel), key=lambda x: (_varies(x, axis), _is_fixed(x), -_nbytes(x))
+            _factors(kernel), key=lambda x: (_varies(x, axis), _is_fixed(x), -nbytes(x))
         )
         rows = estimated_size(n for at, n in enumerate(shape) if not _varies(right, at))
         can_pack = _is_fixed(right) or rows >= _LEAST_REUSE
@@ -165,7 +167,7 @@ def _packed(kernel: Reduce, packed: Packed, allocate: Allocate) -> list[Kernel]:
     axes, layout = _packed_layout(right, order)
     copy = allocate(Type(tuple(right.shape[axis] for axis in axes), right.dtype))
     reader = View(copy.source, copy.dtype, layout._replace(terms=copy.layout.terms))
-    return [Map(copy, arrays.permute(right, axes)), _with_factors(kernel, left, reader)]
+    return [Pack(copy, arrays.permute(right, axes)), _with_factors(kernel, left, reader)]
 
 
 def _pack(kernel: Reduce, packed: Packed, allocate: Allocate) -> Sequence[Kernel]:
@@ -179,8 +181,25 @@ def _pack(kernel: Reduce, packed: Packed, allocate: Allocate) -> Sequence[Kernel
     if (oriented := _oriented(schedules.merged(kernel), panel // 2)) is None:
         return [kernel]
     panels, rest = _in_panels(oriented, panel)
-    products = (Product(**vars(each)) for each in panels)
+    products = (Product(**vars(each), has_weights=_is_fixed(_factors(each)[1])) for each in panels)
     return [*(step for each in products for step in _packed(each, packed, allocate)), *rest]
+
+
+def _hoisted(loop: Repeat | Loop) -> list[Step]:
+    """A factor that is the same on every trip is packed once, before the loop."""
+    written = {x.target.source for x in kernels.walk([loop]) if isinstance(x, Kernel)}
+    own = (loop.counter, loop.worker) if isinstance(loop, Repeat) else ()
+
+    def is_invariant(step: Step) -> bool:
+        if not isinstance(step, Pack) or any(view.source in written for view in step.value.views):
+            return False
+        variables = (x for view in kernels.views_of(step) for x, _ in view.layout.terms)
+        return all(
+            x.source not in written if isinstance(x, View) else x not in own for x in variables
+        )
+
+    body = [step for step in loop.body if not is_invariant(step)]
+    return [*filter(is_invariant, loop.body), replace(loop, body=body)]
 
 
 def pack_products(steps: Sequence[Step], packed: Packed, region: Region) -> list[Step]:
@@ -192,6 +211,9 @@ def pack_products(steps: Sequence[Step], packed: Packed, region: Region) -> list
             step = kernels.with_bodies(
                 step, functools.partial(pack_products, packed=packed, region=inner)
             )
+        if isinstance(step, Repeat | Loop):
+            done += _hoisted(step)
+            continue
         done += _pack(step, packed, region.allocate) if isinstance(step, Reduce) else [step]
     return done
 
@@ -223,7 +245,9 @@ def _register_tile(
     def fits(height: int, width: int) -> bool:
         held = height * width * vectors
         operands = held if is_depthwise else width * vectors * (height > 1)
-        return held + operands + 1 + (not machine.has_fma) <= machine.registers and held <= 28
+        # Compilers spill when all of 32 registers are needed.
+        spare = 1 + (not machine.has_fma) + 2 * (machine.registers > 16)
+        return held + operands + spare <= machine.registers
 
     heights = [m for m in range(1, most_rows + 1) if m == 1 or not surely_le(rows, m - 1)]
     widths = [n for n in range(1, 9) if n == 1 or not surely_le(columns, n - 1)]
@@ -251,7 +275,7 @@ def _grouped(kernel: Reduce) -> tuple[Reduce, list[Dim], list[Dim], list[Dim]]:
     return replace(kernel, value=value, **ends), groups[0], groups[1], groups[2]
 
 
-def blocked(kernel: Reduce, machine: Machine) -> tuple[Reduce, Blocking]:
+def blocked(kernel: Any, machine: Machine) -> tuple[Reduce, Blocking]:
     lanes = machine.lanes(schedules.widest(*kernels.arrays_of(kernel).values()))
     last, panel = len(kernel.target.shape) - 1, kernel.target.shape[-1]
     is_depthwise = _varies(_factors(kernel)[0], last)
@@ -274,9 +298,13 @@ def blocked(kernel: Reduce, machine: Machine) -> tuple[Reduce, Blocking]:
         if 1.03 * flat[0] < time * estimated_size(rows[:-1]):
             (_, height, breadth), row_axes = flat, len(rows)
     left, right = _factors(kernel)
-    is_cached = _nbytes(right) <= machine.l2_bytes // 2
+    is_cached = nbytes(right) <= machine.l2_bytes // 2
     rows_outside = is_cached and (
-        is_depthwise or _nbytes(left) + _nbytes(kernel.target) > 4 * _nbytes(right)
+        is_depthwise or nbytes(left) + nbytes(kernel.target) > 4 * nbytes(right)
     )
     count = len(batch) + len(rows) - row_axes
-    return kernel, Blocking(count, row_axes, height, breadth, lanes, rows_outside)
+    # Only whole panels lie one after another. Large weights come from memory at each call.
+    is_cold = kernel.target.shape[-1] == panel and nbytes(right) >= _LEAST_PREFETCHED
+    is_fixed = is_static(kernel.target.shape) and kernel.has_weights
+    prefetches = is_cold and is_fixed and not rows_outside and not is_depthwise
+    return kernel, Blocking(count, row_axes, height, breadth, lanes, rows_outside, prefetches)

@@ -23,6 +23,11 @@ class Map:
 
 
 @dataclass(frozen=True, eq=False)
+class Pack(Map):
+    """A copy for one product alone, in the order in which that reads it."""
+
+
+@dataclass(frozen=True, eq=False)
 class Reduce:
     """`value` has the target's axes and then those to reduce. `epilogue` is what is stored."""
 
@@ -39,6 +44,8 @@ class Reduce:
 @dataclass(frozen=True, eq=False)
 class Product(Reduce):
     """A large sum of products, whose last two axes are panels and the elements of a panel."""
+
+    has_weights: bool  # as its right factor
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,7 @@ import numpy as np
 
 from outjax.ir.types import I32, I64
 
+LINE_BYTES = 64  # of a cache
 # Threads that a kernel may use. Each has its own slice of the scratch memory that they write.
 _MOST_WORKERS = 16
 
@@ -22,6 +23,7 @@ class Machine:
     index: np.dtype = I64
     workers: int = _MOST_WORKERS
     for_size: bool = False  # short code matters more than speed
+    grows_weights: bool = True  # speed is worth transformed weights, which are larger
     has_libm: bool = True  # if not, only sin, cos, pow and fmod of doubles can be called
 
     def lanes(self, itemsize: int) -> int:
@@ -34,6 +36,8 @@ AVX2 = Machine("avx2", 32, 16)
 SSE2 = Machine("sse2", 16, 16, has_fma=False)
 NEON = Machine("neon", 16, 32)
 SCALAR = Machine("scalar", 0, 16)
-CORTEX_M = Machine("cortex-m", 0, 16, index=I32, workers=1, for_size=True)
+CORTEX_M = Machine("cortex-m", 0, 16, index=I32, workers=1, for_size=True, grows_weights=False)
 # Tiles that fill all sixteen of x86's vector registers spill in V8.
-WASM = Machine("wasm", 16, 14, has_fma=False, index=I32, workers=1, has_libm=False)
+WASM = Machine(
+    "wasm", 16, 14, has_fma=False, index=I32, workers=1, grows_weights=False, has_libm=False
+)

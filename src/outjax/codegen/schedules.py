@@ -18,6 +18,7 @@ from outjax.ir.sizes import estimated_size, is_symbolic
 Offsets = tuple[tuple[int, ...], ...]  # an index for each lane of a vector
 
 _LONG = 1024  # what a free size is taken to be, when loops are ordered
+_LEAST_TRANSPOSED = 256  # elements; fewer are shuffled as they lie in registers
 _HEAVY = 30  # instructions an element, beyond which unrolling only lengthens the code
 
 
@@ -220,6 +221,26 @@ def tiled(kernel: Any, machine: Machine) -> tuple[Any, Tile, float]:
     )
     cost, order, tile = _best_tile(pattern)
     return permuted(kernel, order), tile, cost
+
+
+def is_transposed(view: View) -> bool:
+    """Whether its neighbours in memory lie along the last axis but one."""
+    down, across = view.layout.strides[-2:]
+    return isinstance(view.source, Buffer) and down == 1 and across not in (0, 1)
+
+
+def transposing(kernel: kernels.Map, machine: Machine) -> tuple[kernels.Map, int] | None:
+    """A map that is best done in squares, which are turned in registers, and their side."""
+    if machine.lanes(4) == 1 or estimated_size(kernel.target.shape) < _LEAST_TRANSPOSED:
+        return None
+    kernel = merged(kernel)
+    *others, last = range(len(kernel.target.shape))
+    for axis in others if kernel.target.layout.strides[last] == 1 else ():
+        turned = permuted(kernel, [*(n for n in others if n != axis), axis, last])
+        side = min(machine.lanes(widest(kernel.value)), *map(_length, turned.target.shape[-2:]))
+        if side >= min(4, machine.lanes(8)) and any(map(is_transposed, turned.value.views)):
+            return turned, 1 << (side.bit_length() - 1)
+    return None
 
 
 def reduction_schedule(kernel: Reduce, machine: Machine) -> tuple[Reduce, Tile | Across]:

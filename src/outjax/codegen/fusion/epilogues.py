@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from outjax.codegen import arrays, kernels
-from outjax.codegen.arrays import Array, View
+from outjax.codegen.arrays import Array, Expr, View
 from outjax.codegen.kernels import Kernel, Map, Reduce, Step, Transform
 from outjax.codegen.loops.ir import Buffer, Storage
 from outjax.ir.sizes import estimated_size
@@ -41,6 +41,8 @@ def _joined(producer: Reduce | Transform, reader: Map) -> Step | None:
     if not all(arrays.can_reshape(x, shape) for x in (reader.target, reader.value)):
         return None
     target, value = (arrays.reshape(x, shape) for x in (reader.target, reader.value))
+    if isinstance(producer.value, Expr) and target.layout.strides[-1] not in (0, 1):
+        return None  # each lane would be stored on its own
     if not all(arrays.is_same(v, source) for v in value.views if v.source is source.source):
         return None
 

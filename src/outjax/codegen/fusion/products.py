@@ -5,7 +5,8 @@ import math
 
 from outjax import ops
 from outjax.codegen import arrays
-from outjax.codegen.arrays import Array, Expr
+from outjax.codegen.arrays import Array, Expr, View
+from outjax.codegen.fusion import winograd
 from outjax.codegen.fusion.reductions import reduced, windows
 from outjax.codegen.fusion.region import Region
 from outjax.codegen.fusion.table import NUMBERS, RULES, padded
@@ -57,6 +58,9 @@ def _convolved(region: Region, taps: Array, kernel: Array, groups: int) -> Array
 
 @RULES.emits(ops.conv, when=_numbers)
 def _emit_conv(region: Region, node: Node, x: Array, kernel: Array, bias: Array) -> Array:
+    if region.context.machine.grows_weights and (side := winograd.tile_side(node, kernel)):
+        assert isinstance(kernel, View)
+        return _with_bias(region, winograd.convolve(region, node, x, kernel, side), bias)
     taps = windows(region, x, node, kernel.shape[1:-1], 0)
     products = _convolved(region, taps, kernel, node.attrs["groups"])
     y = arrays.reshape(reduced(region, products, node.rank + 1, ops.add), node.shape)

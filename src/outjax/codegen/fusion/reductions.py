@@ -79,7 +79,7 @@ def _emit_cumsum(region: Region, node: Node, x: Array) -> Array:
 
 
 @RULES.lowers(ops.softmax, when=dtypes(F32, F64))
-def _lower_softmax(x: jax.Array, *, axis: int) -> jax.Array:
+def softmax(x: jax.Array, *, axis: int) -> jax.Array:
     weights = exp_of_negative(x - ops.reduce_max(x, axes=(axis,)))
     return weights * (1 / ops.reduce_sum(weights, axes=(axis,)))
 

@@ -3,14 +3,14 @@
 import collections
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from outjax.codegen import arrays
 from outjax.codegen.arrays import Array, Counter, Expr, Layout, View
 from outjax.codegen.kernels import Map, Step
 from outjax.codegen.loops.ir import Buffer, Storage
-from outjax.codegen.machine import Machine
+from outjax.codegen.machine import LINE_BYTES, Machine
 from outjax.errors import Problem
 from outjax.ir import CONSTANT, PART, Data, Graph, Node, Trait, Type
 from outjax.ir.sizes import estimated_size, surely_le
@@ -18,7 +18,6 @@ from outjax.passes.legalise.support import Support
 
 _DEEPEST_EXPR = 40
 _HEAVIEST_EXPR = 300
-_LINE_BYTES = 64
 # Copying one of these is cheaper than finding out who still reads it.
 _SMALL = 4
 
@@ -41,12 +40,13 @@ def _shared_between_loops(graph: Graph) -> set[Node]:
 
 @dataclass
 class Context:
-    """What all regions of a function share. Its weights may serve other functions too."""
+    """What all regions of all the functions of one output share."""
 
     support: Support
     machine: Machine
-    weights: dict[Data, Buffer]
-    failures: list[Problem]
+    weights: dict[Data, Buffer] = field(default_factory=dict)
+    derived: dict[tuple, Data] = field(default_factory=dict)  # from other weights
+    failures: list[Problem] = field(default_factory=list)  # the first has the code 1
 
 
 class Region:
@@ -109,7 +109,7 @@ class Region:
             buffer = Buffer(type.dtype, type.size)
             self._writable.add(buffer)
             return View.of(buffer, type.shape)
-        line = _LINE_BYTES // type.dtype.itemsize
+        line = LINE_BYTES // type.dtype.itemsize
         share = (type.size + line - 1) // line * line
         buffer = Buffer(type.dtype, share * self.context.machine.workers)
         layout = Layout.dense(type.shape)._replace(terms=((self.worker, share),))

@@ -201,14 +201,14 @@ class Builder:
         if lanes == 1 or x.op == "constant":
             return x if lanes == 1 else self.constant(x.attr, x.dtype, lanes, x.width)
         if x.op == "extract":
-            return self._shuffle(x.args[0], x.args[0], [x.attr] * lanes)
+            return self.shuffle(x.args[0], x.args[0], [x.attr] * lanes)
         return self.make("splat", (x,), None, x.dtype, lanes, x.width)
 
-    def _shuffle(self, x: Value, y: Value, order: Sequence[int]) -> Value:
+    def shuffle(self, x: Value, y: Value, order: Sequence[int]) -> Value:
         return self.make("shuffle", (x, y), tuple(order), x.dtype, len(order), x.width)
 
     def _resized(self, x: Value, lanes: int) -> Value:
-        return x if x.lanes == lanes else self._shuffle(x, x, [n % x.lanes for n in range(lanes)])
+        return x if x.lanes == lanes else self.shuffle(x, x, [n % x.lanes for n in range(lanes)])
 
     def assemble(self, wanted: Sequence[Lane]) -> Value:
         """A vector that starts with these lanes, and has arbitrary ones up to a power of two."""
@@ -263,7 +263,7 @@ class Builder:
                     order[n] = lane + width * (source is not x)
             if len(sources) == 1 and len(set(order[: len(wanted)])) == 1:
                 order = order[:1] * lanes
-            pair = self._shuffle(self._resized(x, width), self._resized(y, width), order)
+            pair = self.shuffle(self._resized(x, width), self._resized(y, width), order)
             if len(sources) <= 2:
                 return pair
             wanted = [

@@ -1,16 +1,19 @@
 """The kernels that give one result for each element: maps, running sums and transforms."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
+from outjax.codegen.arrays import Array
 from outjax.codegen.kernels import Map, RunningSum, Transform
+from outjax.codegen.loops import indices
 from outjax.codegen.loops.builder import State
 from outjax.codegen.loops.indices import Index
 from outjax.codegen.loops.ir import Value
-from outjax.codegen.lower.nests import vectors_of
+from outjax.codegen.lower.nests import At, tiles, vectors_of
 from outjax.codegen.lower.reader import Reader, Vector
-from outjax.codegen.schedules import Tile
+from outjax.codegen.schedules import Tile, is_transposed
 from outjax.ir.sizes import surely_le
 
 _LONGEST_UNROLLED = 8
@@ -23,6 +26,45 @@ def lower_map(reader: Reader, kernel: Map, tile: Tile, is_parallel: bool) -> Non
             reader.write(kernel.target, vector, value)
 
     vectors_of(reader.b, kernel.target.shape, tile, step, is_parallel)
+
+
+def _turned(rows: list[Value]) -> list[Value]:
+    """Each step exchanges one bit of the row's number with that bit of the lane's."""
+    b, side = rows[0].builder, len(rows)
+    for bit in (1 << n for n in range(side.bit_length() - 1)):
+        orders = [
+            [n & ~bit | high | side * bool(n & bit) for n in range(side)] for high in (0, bit)
+        ]
+        rows = [
+            b.shuffle(rows[n & ~bit], rows[n | bit], orders[bool(n & bit)]) for n in range(side)
+        ]
+    return rows
+
+
+def lower_transposition(reader: Reader, kernel: Map, side: int, is_parallel: bool) -> None:
+    b, (*outer, down, across) = reader.b, kernel.target.shape
+    zeros, views = (0,) * len(outer), [*filter(is_transposed, kernel.value.views)]
+
+    def square(at: At, top: Index, height: int, _: At, left: Index, width: int) -> None:
+        turned: dict[Array, list[Value]] = {}
+        for view in views if min(height, width) > 2 else ():
+            tall = tuple((*zeros, min(n, height - 1), 0) for n in range(side))
+            starts = [(*at, top, indices.add(left, min(n, width - 1))) for n in range(side)]
+            turned[view] = _turned([reader.read(view, Vector(x, tall)) for x in starts])
+        for n in range(height):
+            row = Vector(
+                (*at, indices.add(top, n), left), tuple((*zeros, 0, m) for m in range(width))
+            )
+            known = {
+                view: b.assemble([(rows[n], m) for m in range(width)])
+                for view, rows in turned.items()
+            }
+            reader.write(kernel.target, row, reader.read(kernel.value, row, known=known))
+
+    def strip(at: At, top: Index, height: int) -> None:
+        tiles(b, (), across, side, functools.partial(square, at, top, height))
+
+    tiles(b, outer, down, side, strip, is_parallel=is_parallel)
 
 
 def lower_running_sum(reader: Reader, kernel: RunningSum, tile: Tile, is_parallel: bool) -> None:

@@ -13,7 +13,7 @@ from outjax.codegen.loops import indices
 from outjax.codegen.loops.builder import Builder
 from outjax.codegen.loops.indices import Index
 from outjax.codegen.loops.ir import Block, Buffer, Call, Fail, Function, Program, Storage, Value
-from outjax.codegen.lower import elementwise, reductions
+from outjax.codegen.lower import elementwise, products, reductions
 from outjax.codegen.lower.chains import Chain, chained, lower_chain
 from outjax.codegen.lower.reader import Reader, Vector
 from outjax.codegen.machine import Machine
@@ -22,7 +22,7 @@ from outjax.ir.sizes import estimated_size
 # Compilers take more than linear time over one function, so a long one is cut at this many values.
 _LONGEST_FUNCTION = 1500
 _MOST_UNROLLED = 400  # values that the trips of a short loop may take, written out
-_LEAST_SHARED_WORK = 1 << 14  # of a kernel that gets a function, which equal kernels share
+_LEAST_SHARED_WORK = 1 << 11  # of a kernel that gets a function, which equal kernels share
 _LEAST_PARALLEL_WORK = 1 << 17
 
 
@@ -184,10 +184,12 @@ class _Lowering:
         lower: Callable[..., None]
         schedule: Any
         if isinstance(kernel, kernels.Product):
-            lower, (kernel, schedule) = reductions.lower_product, blocked(kernel, machine)
+            lower, (kernel, schedule) = products.lower_product, blocked(kernel, machine)
         elif isinstance(kernel, kernels.Reduce):
             kernel, schedule = schedules.reduction_schedule(schedules.merged(kernel), machine)
             lower = reductions.lower_reduction
+        elif isinstance(kernel, kernels.Map) and (found := schedules.transposing(kernel, machine)):
+            lower, (kernel, schedule) = elementwise.lower_transposition, found
         else:
             kernel, schedule, _ = schedules.tiled(schedules.merged(kernel), machine)
             lower = _ELEMENTWISE[type(kernel)]
@@ -199,6 +201,7 @@ class _Lowering:
 
 _ELEMENTWISE: Mapping[type, Callable[..., None]] = {
     kernels.Map: elementwise.lower_map,
+    kernels.Pack: elementwise.lower_map,
     kernels.RunningSum: elementwise.lower_running_sum,
     kernels.Transform: elementwise.lower_transform,
 }

@@ -1,6 +1,6 @@
 """Computing and storing the elements of arrays, a vector at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -96,8 +96,14 @@ class Reader:
         steps = b.constant([*places, *[0] * (vector.lanes - len(places))], view.dtype, vector.lanes)
         return b.splat(b.convert(b.value(base), view.dtype), vector.lanes) + steps
 
-    def read(self, array: Array, vector: Vector, total: Value | None = None) -> Value:
-        known: dict[Array, Value] = {}
+    def read(
+        self,
+        array: Array,
+        vector: Vector,
+        total: Value | None = None,
+        known: Mapping[Array, Value] = {},
+    ) -> Value:
+        known = dict(known)
 
         def visit(part: Array) -> Value:
             if (value := known.get(part)) is None:

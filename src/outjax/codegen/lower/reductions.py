@@ -1,4 +1,4 @@
-"""Reductions and products. All keep their running totals in registers."""
+"""Reductions, which keep their running totals in registers."""
 
 import functools
 import itertools
@@ -7,13 +7,12 @@ from collections.abc import Callable, Sequence
 
 from outjax import ops
 from outjax.codegen.arrays import Expr
-from outjax.codegen.blocking import Blocking
 from outjax.codegen.kernels import Reduce
 from outjax.codegen.loops import indices
 from outjax.codegen.loops.builder import State
 from outjax.codegen.loops.indices import Index
 from outjax.codegen.loops.ir import Value
-from outjax.codegen.lower.nests import At, tiles, unravel, vectors_of
+from outjax.codegen.lower.nests import At, tiles, vectors_of
 from outjax.codegen.lower.reader import Reader, Vector
 from outjax.codegen.maths import arithmetic
 from outjax.codegen.schedules import Across, Tile
@@ -26,12 +25,11 @@ _MOST_UNROLLED = 128  # instructions that the steps of a short sum may take, wri
 _INDEPENDENT = 4  # totals that keep the adders busy
 # A longer chain of additions is split in two levels, so that rounding errors stay small.
 _LONGEST_CHAIN = 512
-_LONGEST_PRODUCT_CHAIN = 1 << 14
 
 Add = Callable[[At, State], State]
 
 
-class _Reduction:
+class Reduction:
     def __init__(self, reader: Reader, kernel: Reduce) -> None:
         self.reader, self.kernel, self.b = reader, kernel, reader.b
         lowest, highest = dtype_range(kernel.value.dtype)
@@ -201,7 +199,7 @@ class _Reduction:
 def lower_reduction(
     reader: Reader, kernel: Reduce, schedule: Tile | Across, is_parallel: bool
 ) -> None:
-    reduction, shape = _Reduction(reader, kernel), kernel.target.shape
+    reduction, shape = Reduction(reader, kernel), kernel.target.shape
     if isinstance(schedule, Tile):
         vectors_of(reader.b, shape, schedule, reduction.along, is_parallel)
         return
@@ -210,69 +208,3 @@ def lower_reduction(
         reduction.across((*at, start), rows, schedule.lanes)
 
     tiles(reader.b, shape[:-1], shape[-1], schedule.rows, step, is_parallel=is_parallel)
-
-
-def lower_product(reader: Reader, kernel: Reduce, blocking: Blocking, is_parallel: bool) -> None:
-    b, shape, reduction = reader.b, kernel.target.shape, _Reduction(reader, kernel)
-    reduction.longest_chain = _LONGEST_PRODUCT_CHAIN
-    reduction.most_unrolled *= 3
-    first_column = blocking.batch + blocking.row_axes
-    batch, row_shape = shape[: blocking.batch], shape[blocking.batch : first_column]
-    (*outer_columns, columns, panel), rows = shape[first_column:], math.prod(row_shape)
-    lanes = [
-        tuple(
-            (*[0] * (len(shape) - 1), lane)
-            for lane in range(first, min(first + blocking.lanes, panel))
-        )
-        for first in range(0, panel, blocking.lanes)
-    ]
-
-    def tile(at: At, row: Index, height: int, outer: At, column: Index, width: int) -> None:
-        vectors = [
-            Vector(
-                (
-                    *at,
-                    *unravel(b, indices.add(row, m), row_shape),
-                    *outer,
-                    indices.add(column, n),
-                    0,
-                ),
-                offsets,
-            )
-            for m in range(height)
-            for n in range(width)
-            for offsets in lanes
-        ]
-        ahead = None if blocking.rows_outside else _prefetcher(reader, kernel, blocking, vectors[0])
-        reduction.along(vectors, ahead)
-
-    if blocking.rows_outside:
-
-        def row_tile(at: At, row: Index, height: int) -> None:
-            step = functools.partial(tile, at, row, height)
-            tiles(b, outer_columns, columns, blocking.columns, step)
-
-        tiles(b, batch, rows, blocking.rows, row_tile, is_parallel=is_parallel)
-        return
-
-    # Batch axes along which the right factor does not vary are rows too, and so go inside.
-    assert isinstance(kernel.value, Expr)
-    right = kernel.value.operands[1]
-    shared = len(batch)
-    while shared and all(view.layout.strides[shared - 1] == 0 for view in right.views):
-        shared -= 1
-
-    def column_tile(at: At, column: Index, width: int) -> None:
-        def step(inner: At, row: Index, height: int) -> None:
-            tile((*at[:shared], *inner), row, height, at[shared:], column, width)
-
-        tiles(b, batch[shared:], rows, blocking.rows, step)
-
-    outer = [*batch[:shared], *outer_columns]
-    tiles(b, outer, columns, blocking.columns, column_tile, is_parallel=is_parallel)
-
-
-def _prefetcher(
-    reader: Reader, kernel: Reduce, blocking: Blocking, first: Vector
-) -> Callable[[At], None] | None:
-    return None

@@ -1,5 +1,6 @@
 """The loop IR as C. A program without vectors is plain C99."""
 
+import collections
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -239,13 +240,18 @@ class Writer:
         return f"{definitions.arithmetic(x)}({', '.join(args)})"
 
     def block(self, block: Block) -> None:
+        products = (s for s in block.statements if type(s) is Value and s.op == "fma")
+        factors = collections.Counter(x for s in products for x in s.args[:2])
         for s in block.statements:
-            if type(s) is Value:
-                self.write(
-                    f"const {self.definitions.type(s)} {self.name(s)} = {self.expression(s)};"
-                )
-            else:
+            if type(s) is not Value:
                 self.statement(s)
+                continue
+            name = self.name(s)
+            definition = f"{self.definitions.type(s)} {name} = {self.expression(s)};"
+            if s.op == "load" and factors[s] > 2 and s.lanes * s.width >= 16:
+                self.write(f"{definition} {self.definitions.hold()}({name});")
+            else:
+                self.write(f"const {definition}")
 
     def nested(
         self, head: str, block: Block, assigned: Sequence[Value] = (), end: str = "}"

@@ -110,6 +110,11 @@ class Definitions:
         self._macros.setdefault(name, [f"static inline {text}"])
         return name
 
+    def hold(self) -> str:
+        """Keeps a vector in a register, where GCC would load it anew for each product."""
+        condition = "defined(__x86_64__) && !defined(__clang__)"
+        return self.macro("hold", "a", "(void)0", [(condition, '__asm__("" : "+v"(a))')])
+
     def splat(self, x: Value) -> str:
         type = self.type(x)
         return self.macro(f"splat_{type}", "a", _lanewise(type, x.lanes, "a"))
