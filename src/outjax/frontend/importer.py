@@ -157,7 +157,7 @@ class Importer(Builder):
 
         outer = self.source, self.eqn, self.results
         for eqn in jaxpr.eqns:
-            self.source = source_of(eqn) or outer[0]
+            self.source = source_of(eqn, outer[0])
             values.update(zip(eqn.outvars, self.apply(eqn, [read(atom) for atom in eqn.invars])))
         self.source, self.eqn, self.results = outer
         return [read(atom) for atom in jaxpr.outvars]

@@ -16,6 +16,7 @@ _LIBRARIES = (
     *("optimistix", "numpyro", "chex", "jaxtyping", "einops", "keras", "tensorflow"),
 )
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_KERAS_FOLDER = f"{os.sep}keras{os.sep}"
 
 
 @functools.lru_cache(maxsize=4096)
@@ -34,16 +35,26 @@ def _source_at(code: CodeType, file: str, offset: int) -> Source:
     return Source(file, line or code.co_firstlineno, code.co_qualname.rpartition("<locals>.")[2])
 
 
-def source_of(eqn: Any) -> Source | None:
-    """None for an equation inside a library's function, which takes its caller's line."""
+def source_of(eqn: Any, caller: Source | None = None) -> Source | None:
+    """An equation inside a library's function takes its caller's line.
+
+    A Keras model may run no line of the user's. Its layer's own then carries the layer's name.
+    """
+    source, in_layer = caller, None
     for code, offset in compat.frames(eqn):
         # JAX caches traces, so frames beyond the start of this one may be of an earlier call.
         if code.co_name.startswith("trace_to_jaxpr"):
             break
         if is_users(code.co_filename):
-            source, scope = _source_at(code, code.co_filename, offset), eqn.source_info.name_stack
-            return dataclasses.replace(source, scope=str(scope)) if len(scope) else source
-    return None
+            source = _source_at(code, code.co_filename, offset)
+            break
+        if in_layer is None and code.co_name == "call" and _KERAS_FOLDER in code.co_filename:
+            in_layer = _source_at(code, code.co_filename, offset)
+    source = source or in_layer
+    scope = "/".join(
+        filter(None, (caller.scope if caller else "", str(eqn.source_info.name_stack)))
+    )
+    return dataclasses.replace(source, scope=scope) if source and source.scope != scope else source
 
 
 def source_of_error(error: BaseException) -> Source | None:

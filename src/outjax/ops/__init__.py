@@ -74,7 +74,7 @@ from outjax.ops.elementwise import (
     tanh,
     to_integer,
 )
-from outjax.ops.images import avg_pool, conv, conv_transpose, max_pool, resize, sum_pool
+from outjax.ops.images import avg_pool, conv, conv_transpose, max_pool, sum_pool
 from outjax.ops.indexing import (
     bincount,
     dynamic_slice,
@@ -103,6 +103,7 @@ from outjax.ops.reductions import (
     reduce_sum,
     variance,
 )
+from outjax.ops.rescaling import depth_to_space, filtered_resize, resize
 from outjax.ops.shapes import (
     broadcast,
     concat,
@@ -147,6 +148,7 @@ __all__ = [
     "cos",
     "cosh",
     "cumsum",
+    "depth_to_space",
     "dequantize",
     "div",
     "dynamic_slice",
@@ -159,6 +161,7 @@ __all__ = [
     "error",
     "exp",
     "expm1",
+    "filtered_resize",
     "floor",
     "free_size",
     "gather_nd",

@@ -11,7 +11,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, core, lax
@@ -240,9 +239,3 @@ def avg_pool(x: Array, *, count_padding: bool, **attrs: Any) -> Array:
     last = attrs["channels_last"]
     ones = jnp.ones(image_shape(1, 1, space_of(x.shape, last), last), x.dtype)
     return total / functools.reduce(jnp.add, _pool_taps(ones, 0, **attrs))
-
-
-@high_level_op(lambda x, *, shape, method: x.with_shape(shape))
-def resize(x: Array, *, shape: tuple[Dim, ...], method: str) -> Array:
-    """Nearest or linear, between pixel centres, with no anti-aliasing."""
-    return jax.image.resize(x, shape, method, antialias=False)

@@ -1,11 +1,13 @@
 """Matrix products, and the layers built from them."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from outjax.ir import Trait, Type
-from outjax.ir.types import broadcast_shapes
+from outjax.ir.types import BOOL, broadcast_shapes
 from outjax.ops.activations import softmax
 from outjax.ops.declare import core_op, high_level_op
 
@@ -90,48 +92,56 @@ def attention(
     return matmul(weights.reshape(*rows, keys), v).reshape(batch, heads, queries, v.shape[3])
 
 
-def _recurrent_type(x: Type, w: Type, r: Type, bias: Type, *states: Type, reverse: bool) -> list:
+def _recurrent_type(x: Type, w: Type, r: Type, bias: Type, *rest: Type, reverse: bool) -> list:
+    states = [state for state in rest if state.dtype != BOOL]
     return [*states, x.with_shape((x.shape[0], *states[0].shape))]
 
 
-@high_level_op(_recurrent_type)
+def _unless_masked(mask: Sequence[Array], new: Array, old: Array) -> Array:
+    return jnp.where(mask[0][:, None], new, old) if mask else new
+
+
+@high_level_op(_recurrent_type, controls=(6,))
 def lstm(
-    x: Array, w: Array, r: Array, bias: Array, h: Array, c: Array, *, reverse: bool
+    x: Array, w: Array, r: Array, bias: Array, h: Array, c: Array, *mask: Array, reverse: bool
 ) -> tuple[Array, Array, Array]:
     """Over `[time, batch, in]`, giving the last `h` and `c` and every `h`.
 
     Columns of `w [in, 4n]`, `r [n, 4n]` and `bias [4n]` are the input, output, forget, cell gates.
+    Where a `mask [time, batch]` is false, the state stays as it is.
     """
     n = h.shape[1]
 
-    def step(state: tuple[Array, Array], projected: Array) -> tuple[tuple[Array, Array], Array]:
+    def step(state: tuple[Array, Array], item: tuple) -> tuple[tuple[Array, Array], Array]:
+        projected, *is_real = item
         gates = projected + linear(state[0], r, jnp.zeros((), r.dtype))
         i, o, f = jnp.split(lax.logistic(gates[:, : 3 * n]), 3, axis=1)
         cell = f * state[1] + i * jnp.tanh(gates[:, 3 * n :])
-        hidden = o * jnp.tanh(cell)
-        return (hidden, cell), hidden
+        hidden = _unless_masked(is_real, o * jnp.tanh(cell), state[0])
+        return (hidden, _unless_masked(is_real, cell, state[1])), hidden
 
-    (h, c), history = lax.scan(step, (h, c), linear(x, w, bias), reverse=reverse)
+    (h, c), history = lax.scan(step, (h, c), (linear(x, w, bias), *mask), reverse=reverse)
     return h, c, history
 
 
-@high_level_op(_recurrent_type)
+@high_level_op(_recurrent_type, controls=(5,))
 def gru(
-    x: Array, w: Array, r: Array, bias: Array, h: Array, *, reverse: bool
+    x: Array, w: Array, r: Array, bias: Array, h: Array, *mask: Array, reverse: bool
 ) -> tuple[Array, Array]:
-    """Over `[time, batch, in]`, giving the last `h` and every `h`.
+    """Over `[time, batch, in]`, giving the last `h` and every `h`. A mask is as in `lstm`.
 
     Columns of `w [in, 3n]` and `r [n, 3n]` are the update, reset and candidate gates. `bias [6n]`
     holds the bias of `w` and then that of `r`; the reset gate applies after the latter.
     """
     n = h.shape[1]
 
-    def step(hidden: Array, projected: Array) -> tuple[Array, Array]:
+    def step(hidden: Array, item: tuple) -> tuple[Array, Array]:
+        projected, *is_real = item
         recurrent = linear(hidden, r, bias[3 * n :])
         gates = lax.logistic(projected[:, : 2 * n] + recurrent[:, : 2 * n])
         update, reset = jnp.split(gates, 2, axis=1)
         candidate = jnp.tanh(projected[:, 2 * n :] + reset * recurrent[:, 2 * n :])
-        hidden = candidate + update * (hidden - candidate)
+        hidden = _unless_masked(is_real, candidate + update * (hidden - candidate), hidden)
         return hidden, hidden
 
-    return lax.scan(step, h, linear(x, w, bias[: 3 * n]), reverse=reverse)
+    return lax.scan(step, h, (linear(x, w, bias[: 3 * n]), *mask), reverse=reverse)

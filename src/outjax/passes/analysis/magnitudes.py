@@ -17,6 +17,7 @@ _LARGEST_HARMLESS_OFFSET = 64
 _GROW_SLOWLY = (
     *(ops.add, ops.sub, ops.mul, ops.neg, ops.absolute, ops.maximum, ops.minimum, ops.convert),
     *(ops.sqrt, ops.take, ops.max_pool, ops.avg_pool, ops.resize, ops.segment_sum),
+    ops.filtered_resize,
     *(ops.dequantize, ops.quantized_lookup),
 )
 

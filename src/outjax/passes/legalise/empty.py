@@ -83,5 +83,7 @@ def with_elements(b: Builder, node: Node) -> list[Node]:
     if node.op in _RECURRENT:
         steps = b(ops.free_size, value=node.inputs[0].shape[0], dtype=I32)
         has_steps = b(ops.lt, 0, steps)
-        results[:-1] = [b(ops.select, has_steps, *ends) for ends in zip(results, node.inputs[4:])]
+        results[:-1] = [
+            b(ops.select, has_steps, *ends) for ends in zip(results[:-1], node.inputs[4:])
+        ]
     return results

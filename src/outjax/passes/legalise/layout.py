@@ -11,6 +11,7 @@ def layout_rules(channels_last: bool) -> Rewrites:
     @rules.on(
         ops.conv, ops.conv_transpose, ops.max_pool, ops.avg_pool, ops.sum_pool, ops.group_norm
     )
+    @rules.on(ops.depth_to_space)
     def _relayout(b: Builder, node: Node) -> Node | None:
         if node.attrs["channels_last"] == channels_last:
             return None

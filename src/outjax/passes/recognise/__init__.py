@@ -15,6 +15,7 @@ from outjax.passes.recognise import (
     norms,
     quantized,
     recurrent,
+    rescaling,
     statistics,
 )
 from outjax.passes.recognise.misses import near_misses
@@ -24,11 +25,11 @@ __all__ = ["near_misses", "recognise"]
 
 # Each stage looks for what the earlier ones made.
 _STAGES = (
-    images.RULES + quantized.RULES + halves.BEFORE,
+    images.RULES + rescaling.RULES + quantized.RULES + halves.BEFORE,
     statistics.RULES + norms.RULES + indexing.RULES + activations.RULES + halves.RULES,
     attention.RULES + halves.AFTER,
     experts.RULES + CONTRACTIONS,
-    layers.RULES + recurrent.RULES,
+    layers.RULES + recurrent.RULES + rescaling.AFTER_PRODUCTS,
 )
 
 

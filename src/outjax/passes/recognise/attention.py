@@ -18,6 +18,7 @@ from outjax.passes.recognise.indexing import counting_axis
 
 RULES = Rewrites()
 _HIGHEST_FILL = -1e3  # a mask pushes scores far down; any other select is not one
+_LOWEST_RIVAL = -1e8  # a fill this low is taken to outweigh every score
 
 
 @dataclass
@@ -116,7 +117,12 @@ def _is_causal(mask: Node, query_axis: int, key_axis: int) -> bool:
     if mask.op is CONSTANT:
         square = np.moveaxis(mask.array, (query_axis, key_axis), (0, 1)).squeeze()
         return bool((square == np.tril(np.ones_like(square))).all())
-    return mask.op is ops.le and [counting_axis(x) for x in mask.inputs] == [key_axis, query_axis]
+    if mask.op is not ops.le:
+        return False
+    sides = mask.inputs
+    if all(x.op is ops.add and splat(x.inputs[1]) == 1 for x in sides):  # counted from one
+        sides = tuple(x.inputs[0] for x in sides)
+    return [counting_axis(x) for x in sides] == [key_axis, query_axis]
 
 
 def _over_scores(b: Builder, x: Node, scores: Term, groups: list[str]) -> Node:
@@ -129,6 +135,13 @@ def _over_scores(b: Builder, x: Node, scores: Term, groups: list[str]) -> Node:
     return _real(b, b(ops.broadcast, x, shape=shape), scores.labels).permuted(b, *groups)
 
 
+def _before_zeroing(weights: Node) -> tuple[Node, Node | None]:
+    """Keras masks the weights too, which changes only the rows that are masked whole."""
+    if weights.op is ops.select and splat(weights.inputs[2]) == 0 and weights.inputs[0].rank:
+        return weights.inputs[1], weights.inputs[0]
+    return weights, None
+
+
 @RULES.on(ops.einsum)
 def _attention(b: Builder, node: Node) -> Node | None:
     *terms, result = split_spec(node.attrs["spec"])
@@ -136,9 +149,13 @@ def _attention(b: Builder, node: Node) -> Node | None:
         weights = node.inputs[side]
         softmax = weights.inputs[0] if is_unit_reshape(weights) else weights
         softmax = softmax.inputs[0] if _changes_precision(softmax) else softmax
+        softmax, kept = _before_zeroing(softmax)
         if softmax.op is not ops.softmax:
             continue
         scores = read_scores(softmax.inputs[0])
+        masks_out = scores.masks == [(kept, True)] and scores.fill <= _LOWEST_RIVAL
+        if kept and (scores.biases or not masks_out):
+            continue
         if scores.product.op is not ops.einsum or scores.product.shape != softmax.shape:
             continue
         # One alphabet for both products: the second's labels are renamed to the first's.
@@ -154,8 +171,13 @@ def _attention(b: Builder, node: Node) -> Node | None:
             terms[1 - side].translate(table),
         )
         found = _assemble(b, scores, inner[softmax.attrs["axis"]], values, result.translate(table))
-        if found:
-            return b(ops.convert, found.permuted(b, *result.translate(table)), dtype=node.dtype)
+        if not found:
+            continue
+        y = found.permuted(b, *result.translate(table))
+        if kept:
+            sees_any = b(ops.reduce_max, kept, axes=(softmax.attrs["axis"],))
+            y = b(ops.select, _real(b, sees_any, inner).permuted(b, *result.translate(table)), y, 0)
+        return b(ops.convert, y, dtype=node.dtype)
     return None
 
 
@@ -204,7 +226,9 @@ def _assemble(b: Builder, scores: Scores, key: str, v: Term, result: str) -> Ter
         _over_scores(b, mask, table, layout),
         scale=scores.scale * math.prod(scales),
         # With no bias to rival it, a fill like -1e9 acts as any lower one does.
-        fill=min(scores.fill, -1e30) if scores.fill <= -1e8 and not biases else scores.fill,
+        fill=min(scores.fill, -1e30)
+        if scores.fill <= _LOWEST_RIVAL and not biases
+        else scores.fill,
         causal=len(plain) < len(masks),
     )
     order, lengths = batch + head + grouped + query + value_depth, v.lengths | q.lengths

@@ -54,7 +54,7 @@ def _constant_weights(b: Builder, node: Node) -> Node | None:
 
 
 @RULES.on(ops.add)
-def _bias(b: Builder, node: Node) -> Node | None:
+def add_to_bias(b: Builder, node: Node) -> Node | None:
     found = layer_and_parameter(b, node, *_WITH_KERNEL, ops.matmul)
     if found is None:
         return None

@@ -1,14 +1,14 @@
 """Layer, RMS and group normalisation. `layers` adds the scale and bias that follow them."""
 
-import functools
+import itertools
 import math
 
 from outjax import ops
-from outjax.ir import Builder, Node, Rewrites, Shape
+from outjax.ir import CONSTANT, Builder, Node, Rewrites, Shape
 from outjax.ir.sizes import is_static
 from outjax.ir.types import is_float
-from outjax.passes.matching import real_axes, regroup, reshaped, splat, without_units
-from outjax.passes.recognise.products import factors, kept_dims, reduces, squared
+from outjax.passes.matching import carried_shape, real_axes, regroup, reshaped, splat, without_units
+from outjax.passes.recognise.products import Product, factors, kept_dims, reduces, squared
 
 RULES = Rewrites()
 
@@ -41,9 +41,35 @@ def _normalisation(b: Builder, node: Node) -> Node | None:
                 if values in rest.above and factor in (rest.above if is_above else rest.below):
                     rest.above.remove(values)
                     (rest.above if is_above else rest.below).remove(factor)
-                    result = functools.reduce(functools.partial(b, ops.mul), rest.above, normalised)
-                    result = functools.reduce(functools.partial(b, ops.div), rest.below, result)
-                    return b(ops.mul, result, rest.coefficient)
+                    return _times(b, normalised, rest)
+    return None
+
+
+def _times(b: Builder, x: Node, product: Product) -> Node:
+    for op, side in ((ops.mul, product.above), (ops.div, product.below)):
+        for factor in side:
+            x = b(op, x, reshaped(b, factor, product.shapes.get(factor, factor.shape)))
+    return b(ops.mul, x, product.coefficient)
+
+
+@RULES.on(ops.add)
+def _multiplied_out(b: Builder, node: Node) -> Node | None:
+    """`x * s + (shift - mean * s)`, as a batch norm is often written, with statistics of `x`."""
+    for scaled, offset in (node.inputs, node.inputs[::-1]):
+        if (
+            scaled.op is not ops.mul
+            or offset.op is not ops.sub
+            or offset.inputs[1].op is not ops.mul
+        ):
+            continue
+        shift, moved = offset.inputs
+        for (x, scale), (centre, same) in itertools.product(
+            (scaled.inputs, scaled.inputs[::-1]), (moved.inputs, moved.inputs[::-1])
+        ):
+            if scale is same and reduces(centre, ops.mean, x):
+                centred = b(ops.mul, b(ops.sub, x, centre), scale)
+                if centred.op is ops.mul and (norm := _normalisation(b, centred)):
+                    return b(ops.add, norm, shift)
     return None
 
 
@@ -51,6 +77,7 @@ def _normalised(
     b: Builder, above: list[Node], spread: Node, epsilon: float
 ) -> tuple[Node, Node] | None:
     """The factor that is divided by the root of `spread`, and the op that does so."""
+    spread = kept_dims(spread)
     if spread.op is ops.mean and (x := squared(spread.inputs[0])):
         return x, b(ops.rms_norm, x, 1, axes=spread.attrs["axes"], epsilon=epsilon)
     variance = _before_repeat(spread)
@@ -62,7 +89,9 @@ def _normalised(
         if not reduces(_before_repeat(centre), ops.mean, source, attrs["axes"]):
             continue
         if x is source and spread is variance and kept_dims(centre).op is ops.mean:
-            return deviation, b(ops.layer_norm, x, 1, 0, **attrs)
+            is_instance_norm = x.rank > 3 and attrs["axes"] == tuple(range(1, x.rank - 1))
+            grouped = _as_group_norm(b, x, x.shape, **attrs) if is_instance_norm else None
+            return deviation, grouped or b(ops.layer_norm, x, 1, 0, **attrs)
         # Flax takes statistics of the array split into groups, and repeats them for each channel.
         repeats = all(_repeats_over_last_axis(s, source, x) for s in (centre, spread))
         if repeats and source.op is ops.reshape and source is reshaped(b, x, source.shape):
@@ -125,6 +154,13 @@ def _as_group_norm(
 @RULES.on(ops.reshape)
 def _group_norm_by_reshaping(b: Builder, node: Node) -> Node | None:
     [norm] = node.inputs
+    if norm.op in (ops.mul, ops.add) and norm.inputs[1].op is CONSTANT:
+        # Keras scales and shifts before it joins the groups again.
+        inner, parameter = norm.inputs
+        shape = carried_shape(parameter.shape, norm.shape, node.shape)
+        joined = reshaped(b, inner, node.shape) if shape and inner.shape == norm.shape else inner
+        found = joined.op is ops.reshape and _group_norm_by_reshaping(b, joined)
+        return b(norm.op, found, reshaped(b, parameter, shape)) if found and shape else None
     if norm.op is not ops.layer_norm or [splat(x) for x in norm.inputs[1:]] != [1, 0]:
         return None
     split = norm.inputs[0]

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import jax.numpy as jnp
 
 from outjax import ops
-from outjax.ir import Node
-from outjax.passes.matching import splat
+from outjax.ir import Node, Shape
+from outjax.passes.matching import is_unit_reshape, splat
 
 _MOST_FACTORS = 8
 
@@ -18,6 +18,15 @@ class Product:
     coefficient: float = 1.0
     above: list[Node] = field(default_factory=list)
     below: list[Node] = field(default_factory=list)
+    # Of a factor found beneath a reshape, the shape in which it meets the others.
+    shapes: dict[Node, Shape] = field(default_factory=dict)
+
+
+def _is_scaled_vector(node: Node) -> bool:
+    """With a batch of one a statistic is a scalar, and a weight's reshape sinks past it."""
+    inner = node.inputs[0] if is_unit_reshape(node) and node.size != 1 else node
+    is_product = inner is not node and inner.op in (ops.mul, ops.div)
+    return is_product and any(x.size == 1 and splat(x) is None for x in inner.inputs)
 
 
 def factors(node: Node, whole: Collection[Node] = ()) -> Product:
@@ -30,6 +39,15 @@ def factors(node: Node, whole: Collection[Node] = ()) -> Product:
             product.coefficient *= value if is_above else 1 / value
         elif x.op in (ops.mul, ops.div) and x not in whole and (budget := budget - 1) > 0:
             pending += [(x.inputs[1], is_above == (x.op is ops.mul)), (x.inputs[0], is_above)]
+        elif x not in whole and _is_scaled_vector(x):
+            [inner] = x.inputs
+            vector = max(inner.inputs, key=lambda y: y.size != 1)
+            product.shapes |= {y: x.shape if y is vector else () for y in inner.inputs}
+            pending += [
+                (inner.inputs[1], is_above == (inner.op is ops.mul)),
+                (inner.inputs[0], is_above),
+            ]
+            whole = {*whole, *inner.inputs}
         else:
             (product.above if is_above else product.below).append(x)
     return product

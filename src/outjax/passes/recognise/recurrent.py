@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from outjax import ops
-from outjax.ir import Builder, Node, Op, Rewrites
+from outjax.ir import CONSTANT, Builder, Node, Op, Rewrites
 from outjax.ir.sizes import is_static
-from outjax.ir.types import is_float
+from outjax.ir.types import BOOL, is_float
 from outjax.passes.matching import constant_of, inverse, real_axes, reshaped, splat
 from outjax.passes.simplify.control import Loop
 
@@ -35,17 +35,22 @@ def _columns(node: Node) -> slice | None:
 
 
 class _Cell:
-    """Reads a value as `[x, h, 1] @ matrix`, for the step's input `x` and the state `h`."""
+    """Reads a value as `[x, h, 1] @ matrix`, for the step's input `x` and the state `h`.
 
-    def __init__(self, x: Node, h: Node) -> None:
-        self.x, self.h = x, h
-        self.inputs, self.width = x.shape[-1], h.shape[-1]
+    With a `projection`, the loop is given that layer's result, and `x` stands for its input.
+    """
+
+    def __init__(self, x: Node, h: Node, projection: Node | None) -> None:
+        self.x, self.h, self.projection = x, h, projection
+        self.inputs, self.width = (projection.inputs[0] if projection else x).shape[-1], h.shape[-1]
         self.rows = self.inputs + self.width + 1
         self.affine = functools.cache(self._affine)
 
     def _placed(self, node: Node, weights: np.ndarray) -> np.ndarray | None:
         """The matrix of `node @ weights`."""
         node = _bare(node)
+        if node is self.x and self.projection:
+            return None
         if node in (self.x, self.h):
             matrix = np.zeros((self.rows, weights.shape[1]), weights.dtype)
             first = 0 if node is self.x else self.inputs
@@ -66,6 +71,10 @@ class _Cell:
 
     def _affine(self, node: Node) -> np.ndarray | None:
         node = _bare(node)
+        if node is self.x and self.projection:
+            _, kernel, offset = self.projection.inputs
+            padded = np.pad(kernel.array, ((0, self.width + 1), (0, 0)))
+            return _total(padded, self._offset(offset, node.shape[-1]))
         if node.op is ops.linear and (weights := constant_of(node.inputs[1])) is not None:
             bias = self._offset(node.inputs[2], node.shape[-1])
             return _total(self._placed(node.inputs[0], weights), bias)
@@ -156,54 +165,104 @@ def _gru_gates(cell: _Cell, new_h: Node) -> list[Any] | None:
     return None
 
 
+def _before_projection(b: Builder, xs: Node) -> tuple[Node, Node | None]:
+    """A layer that is applied to all steps before the loop, and the sequence without it."""
+    if xs.op is ops.linear and xs.inputs[1].op is CONSTANT and not b.is_shared(xs):
+        return xs.inputs[0], xs
+    last = xs.rank - 1
+    keeps_features = (
+        (xs.op is ops.transpose and xs.attrs["order"][last] == last)
+        or (xs.op is ops.reverse and last not in xs.attrs["axes"])
+        or _bare(xs) is not xs
+    )
+    source, layer = _before_projection(b, xs.inputs[0]) if keeps_features else (xs, None)
+    if layer is None:
+        return xs, None
+    if xs.op is ops.reshape:
+        return reshaped(b, source, (*xs.shape[:-1], source.shape[-1])), layer
+    return b.remake(xs, source), layer
+
+
+def _unmasked(new: Node, flag: Node | None) -> tuple[Node, Node | None]:
+    """Of `where(flag, x, other)`: the `x`, and the `other` if it is such a select."""
+    if flag and (y := _bare(new)).op is ops.select:
+        test = y.inputs[0]
+        if flag in (test, *test.inputs * (test.op is ops.reshape)) and test.shape[-1:] in (
+            (),
+            (1,),
+        ):
+            return _bare(y.inputs[1]), _bare(y.inputs[2])
+    return _bare(new), None
+
+
 @RULES.on(ops.scan)
 def _recurrent_layer(b: Builder, node: Node) -> list[Node] | None:
     loop = Loop.of(node)
     count, body = len(loop.carries), loop.body
-    if (
-        count not in (1, 2)
-        or len(loop.sequences) != 1
-        or loop.invariants
-        or len(body.nodes) > _MOST_NODES
-    ):
+    steps = dict(zip(body.inputs[count:], loop.sequences))
+    flags, items = ([x for x in steps if (x.dtype == BOOL) == kind] for kind in (True, False))
+    is_small = len(body.nodes) <= _MOST_NODES and not loop.invariants
+    if count not in (1, 2) or len(items) != 1 or len(flags) > 1 or not is_small:
         return None
-    *states, x = body.inputs
+    states, [x], flag = body.inputs[:count], items, next(iter(flags), None)
     alike = all(s.rank == x.rank > 0 and s.shape[:-1] == x.shape[:-1] for s in states)
-    if not alike or not is_float(x.dtype) or not is_static(v.shape[-1] for v in body.inputs):
+    if not alike or not is_float(x.dtype) or not is_static(v.shape[-1] for v in (x, *states)):
         return None
-    for order in itertools.permutations(range(count)):
-        cell, new_h = _Cell(x, states[order[0]]), body.outputs[order[0]]
-        if any(y is not new_h for y in body.outputs[count:]):
+    news, olds = zip(*(_unmasked(y, flag) for y in body.outputs))
+    if flag and (olds[:count] != states or flag.size != math.prod(x.shape[:-1])):
+        return None
+    readings = [(steps[x], None), _before_projection(b, steps[x])]
+    for order, (xs, projection) in itertools.product(
+        itertools.permutations(range(count)), readings
+    ):
+        h, new_h = states[order[0]], news[order[0]]
+        # A masked step gives the state that it kept, or a number.
+        fits = (old is h or (old and splat(old) is not None) for old in olds[count:])
+        if any(y is not new_h for y in news[count:]) or (flag and not all(fits)):
             continue
+        cell = _Cell(x, h, projection)
         if count == 2:
-            gates = _lstm_gates(cell, states[order[1]], new_h, body.outputs[order[1]])
+            gates = _lstm_gates(cell, states[order[1]], new_h, news[order[1]])
         else:
             gates = _gru_gates(cell, new_h)
-        if gates and gates[0].shape[1] == cell.width:
-            *last, history = _layer(b, loop, cell, gates, [loop.carries[n] for n in order])
-            results = [*(last[n] for n in inverse(order)), *[history] * len(body.outputs[count:])]
-            return [reshaped(b, y, type.shape) for y, type in zip(results, node.types)]
+        if not gates or gates[0].shape[1] != cell.width:
+            continue
+        sequences = [xs, *(steps[flag] for flag in flags)]
+        *last, history = _layer(b, sequences, cell, gates, [loop.carries[n] for n in order])
+        results = [last[n] for n in inverse(order)]
+        for old in olds[count:]:
+            if old in (h, None):
+                results.append(history)
+            else:
+                mask = reshaped(b, sequences[1], (*history.shape[:-1], 1))
+                results.append(b(ops.select, mask, history, splat(old)))
+        return [reshaped(b, y, type.shape) for y, type in zip(results, node.types)]
     return None
 
 
-def _layer(b: Builder, loop: Loop, cell: _Cell, gates: list[Any], states: list[Node]) -> list[Node]:
+def _layer(
+    b: Builder, sequences: list[Node], cell: _Cell, gates: list[Any], states: list[Node]
+) -> list[Node]:
+    """`sequences` are the input and any mask."""
     if len(states) == 2:
         op, matrix = ops.lstm, np.concatenate(gates, axis=1)
         bias = matrix[-1]
     else:
         op, matrix = ops.gru, np.concatenate([*gates[:2], gates[2] + gates[3]], axis=1)
         bias = np.concatenate([g[-1] for g in (*gates[:3], 0 * gates[0], 0 * gates[1], gates[3])])
-    [xs], batch = loop.sequences, math.prod(cell.x.shape[:-1])
-    forwards = b(ops.reverse, xs, axes=(0,))
-    reverse = forwards.depth < xs.depth
+    length, batch = sequences[0].shape[0], math.prod(cell.x.shape[:-1])
+    forwards = [b(ops.reverse, xs, axes=(0,)) for xs in sequences]
+    reverse = forwards[0].depth < sequences[0].depth
+    xs, *masks = forwards if reverse else sequences
     *last, history = b.parts(
         b(
             op,
-            reshaped(b, forwards if reverse else xs, (loop.length, batch, cell.inputs)),
+            reshaped(b, xs, (length, batch, cell.inputs)),
             *map(b.constant, (matrix[: cell.inputs], matrix[cell.inputs : -1], bias)),
             *(reshaped(b, state, (batch, cell.width)) for state in states),
+            *(reshaped(b, mask, (length, batch)) for mask in masks),
             reverse=reverse,
         )
     )
-    history = reshaped(b, history, (loop.length, *cell.h.shape))
+    history = reshaped(b, history, (length, *cell.h.shape))
     return [*last, b(ops.reverse, history, axes=(0,)) if reverse else history]

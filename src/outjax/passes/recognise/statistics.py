@@ -42,12 +42,12 @@ def _mean(b: Builder, node: Node) -> Node | None:
 @RULES.on(ops.sub)
 def _one_pass_variance(b: Builder, node: Node) -> Node | None:
     """E[x²] − E[x]²."""
-    second, centre = node.inputs[0], squared(node.inputs[1])
+    second, centre = kept_dims(node.inputs[0]), squared(node.inputs[1])
     if second.op is not ops.mean or centre is None:
         return None
     x, axes = squared(second.inputs[0]), second.attrs["axes"]
     if x is not None and reduces(centre, ops.mean, x, axes):
-        return b(ops.variance, x, axes=axes, two_pass=False)
+        return reshaped(b, b(ops.variance, x, axes=axes, two_pass=False), node.shape)
     return None
 
 
@@ -103,7 +103,10 @@ def _softmax(b: Builder, node: Node) -> Node | None:
 @RULES.on(ops.exp)
 def _softmax_from_log(b: Builder, node: Node) -> Node | None:
     [x] = node.inputs
-    return b(ops.softmax, *x.inputs, **x.attrs) if x.op is ops.log_softmax else None
+    inner = x.inputs[0] if x.op is ops.reshape else x
+    if inner.op is not ops.log_softmax:
+        return None
+    return reshaped(b, b(ops.softmax, *inner.inputs, **inner.attrs), node.shape)
 
 
 def _log_of_summed_exponentials(node: Node) -> tuple[Node, Axes] | None:

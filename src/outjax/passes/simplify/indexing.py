@@ -6,13 +6,23 @@ from outjax import ops
 from outjax.ir import Builder, Node, Rewrites
 from outjax.ir.types import I32
 from outjax.passes.analysis import lies_within
-from outjax.passes.matching import constant_of, is_unit_reshape, reshaped, sliced, splat
+from outjax.passes.matching import constant_of, is_unit_reshape, replaced, reshaped, sliced, splat
 
 RULES = Rewrites()
 
 
 def _counts_through(indices: Node, length: object) -> bool:
     return indices.op is ops.iota and indices.size == length
+
+
+@RULES.on(ops.cumsum)
+def _running_count(b: Builder, node: Node) -> Node | None:
+    axis = node.attrs["axis"]
+    if splat(node.inputs[0]) != 1 or node.dtype != I32 or node.attrs["reverse"]:
+        return None
+    counting = b(ops.iota, length=node.shape[axis], dtype=I32)
+    counting = reshaped(b, counting, replaced((1,) * node.rank, axis, node.shape[axis]))
+    return b(ops.broadcast, b(ops.add, counting, 1), shape=node.shape)
 
 
 @RULES.on(ops.take)

@@ -4,6 +4,7 @@ import string
 
 from outjax import ops
 from outjax.ir import CONSTANT, Builder, Node, Rewrites, Trait
+from outjax.ir.sizes import surely_le
 from outjax.ops.products import split_spec
 from outjax.passes.matching import (
     carried_shape,
@@ -75,7 +76,8 @@ def _follows_layout_op(node: Node) -> bool:
     return "channels_last" in node.attrs
 
 
-@RULES.on(Trait.REDUCTION, Trait.ALONG_AXES, ops.strided_slice, ops.pad, ops.resize)
+@RULES.on(Trait.REDUCTION, Trait.ALONG_AXES, ops.strided_slice, ops.pad)
+@RULES.on(ops.resize, ops.filtered_resize)
 def _transpose_through_one(b: Builder, node: Node) -> Node | None:
     x = node.inputs[0]
     if x.op is not ops.transpose or node.type is None:
@@ -137,19 +139,28 @@ def _reshape_through_axes(b: Builder, node: Node) -> Node | None:
     return reshaped(b, b.remake(node, x.inputs[0], **attrs), node.shape)
 
 
-@RULES.on(ops.resize)
+@RULES.on(ops.resize, ops.filtered_resize)
 def _resize_at_once(b: Builder, node: Node) -> Node | None:
     """JAX resizes one axis at a time, and runtimes all at once."""
     [x] = node.inputs
     first = x.inputs[0] if is_unit_reshape(x) else x
-    if first.op is not ops.resize or first.attrs["method"] != node.attrs["method"]:
+    resizes = first.op in (ops.resize, ops.filtered_resize)
+    if not resizes or first.attrs["method"] != node.attrs["method"]:
+        return None
+    op = ops.resize if first.op is node.op is ops.resize else ops.filtered_resize
+    # Where an axis grows, the filter is plain interpolation.
+    if not all(
+        y.op is op or all(map(surely_le, y.inputs[0].shape, y.shape)) for y in (first, node)
+    ):
         return None
     if real_axes(x.shape) != real_axes(node.shape):
         return None
     lengths = dict(zip(real_axes(first.shape), without_units(node.shape)))
     shape = tuple(lengths.get(axis, 1) for axis in range(first.rank))
     if all(between in ends for between, *ends in zip(first.shape, first.inputs[0].shape, shape)):
-        return reshaped(b, b.remake(first, shape=shape), node.shape)
+        return reshaped(
+            b, b(op, *first.inputs, shape=shape, method=first.attrs["method"]), node.shape
+        )
     return None
 
 

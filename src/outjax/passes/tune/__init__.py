@@ -9,6 +9,7 @@ from outjax.passes.contractions import CONTRACTIONS
 from outjax.passes.recognise import layers, quantized
 from outjax.passes.simplify import sweep
 from outjax.passes.tune import arithmetic, counters, hoisting, unrolling
+from outjax.passes.tune.columns import split_into_columns
 from outjax.passes.tune.demand import compute_only_what_is_read
 from outjax.passes.tune.weights import merge_siblings, weight_rules
 
@@ -23,6 +24,7 @@ class Tuning(enum.Flag):
     NARROW_TO_DEMAND = enum.auto()  # compute only the rows that a slice keeps
     FOLD_INTO_WEIGHTS = enum.auto()  # batch norms and scales
     MERGE_LAYERS = enum.auto()  # small ones that read one vector
+    SPLIT_COLUMNS = enum.auto()  # of tall, narrow arrays that are broadcast against
 
 
 # A runtime that interprets a graph pays for each operator, so it wants them all.
@@ -40,6 +42,8 @@ _ON_LOOPS = {
 def tune(graph: Graph, wanted: Tuning = FOR_INTERPRETERS, others: Sequence[Graph] = ()) -> Graph:
     if Tuning.BOUND_COUNTERS in wanted:
         graph = sweep(graph, counters.RULES)
+    if Tuning.SPLIT_COLUMNS in wanted:
+        graph = split_into_columns(graph)
     on_loops = sum((rules for tuning, rules in _ON_LOOPS.items() if tuning in wanted), Rewrites())
     if (reshaped := sweep(graph, on_loops)) is not graph:
         graph = functools.reduce(sweep, (quantized.RULES, CONTRACTIONS, layers.RULES), reshaped)

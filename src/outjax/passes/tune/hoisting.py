@@ -1,4 +1,4 @@
-"""Moving work out of a scan: what never changes, and what can be done for all steps at once.
+"""Moving work out of a loop: what never changes, and what can be done for all steps at once.
 
 An interpreting runtime pays for each op, not for each number, and one random draw alone is over a
 hundred small ops. Draws and input projections seldom depend on the state of the loop.
@@ -34,6 +34,17 @@ def _hoist_invariants(b: Builder, node: Node) -> list[Node]:
 @STEPS.on(ops.scan)
 def _hoist_and_batch(b: Builder, node: Node) -> list[Node]:
     return _with_steps_batched(b, _without_invariant_work(b, Loop.of(node)))
+
+
+@STEPS.on(ops.while_loop)
+def _hoist_from_while(b: Builder, node: Node) -> Node | None:
+    count, condition = len(node.types), node.attrs["condition"]
+    before = Loop(node.inputs[:count], (), node.inputs[count:], node.attrs["body"], None)
+    if (loop := _without_invariant_work(b, before)) is before:
+        return None
+    types, taken = [x.type for x in loop.body.inputs], len(condition.inputs)
+    wider = b.region(types, lambda inner, *xs: inner.inline(condition, xs[:taken]))
+    return b(ops.while_loop, *loop.carries, *loop.invariants, condition=wider, body=loop.body)
 
 
 def _last_of(loop: Loop, movable: set[Node]) -> list[Node]:

@@ -19,7 +19,7 @@ from outjax.passes.matching import (
     sliced,
     unbroadcast,
 )
-from outjax.passes.recognise.layers import as_bias, feature_axes, layer_and_parameter
+from outjax.passes.recognise.layers import add_to_bias, as_bias, feature_axes, layer_and_parameter
 from outjax.passes.simplify import CANONICAL
 
 _LAYERS = (ops.linear, ops.conv, ops.conv_transpose)
@@ -72,6 +72,8 @@ def weight_rules(graph: Graph, others: Sequence[Graph]) -> Rewrites:
         found = layer_and_parameter(b, node, *_LAYERS)
         layer = scaled(b, *found) if found and found[0].inputs[1] not in shared else None
         return reshaped(b, layer, node.shape) if layer else None
+
+    rules.on(ops.add)(add_to_bias)  # what is added after a scale that has just been folded
 
     @rules.on(ops.batch_norm)
     def _batch_norm(b: Builder, node: Node) -> Node | None:

@@ -43,7 +43,7 @@ def is_delegated(operator: Operator) -> bool:
     if any(x.scaling and not x.data for x in (*operands, *operator.outputs)):
         constants = (constants or ()) if operator.name in _ON_INTEGERS else None
         constants = () if operator.name == "DEQUANTIZE" else constants
-    elif operator.outputs[0].dtype not in (F16, F32):
+    elif constants is None or operator.outputs[0].dtype not in (F16, F32):
         return False
     if constants is None:
         return False

@@ -95,6 +95,7 @@ def _interpolates_leading_axes(node: Node) -> bool:
 
 
 _withhold(requires("leading axes", _interpolates_leading_axes), ops.resize)
+_withhold(always, ops.filtered_resize)  # its shader does not anti-alias
 _withhold(_is_f32, ops.minimum)
 
 

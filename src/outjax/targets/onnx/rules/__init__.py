@@ -11,13 +11,18 @@ from outjax.targets.onnx.rules import (
     images,
     indexing,
     layers,
+    masks,
     quantized,
     reductions,
+    rescaling,
     shapes,
 )
 from outjax.targets.onnx.rules.table import BITCAST_OPSET, RULES, SINCE_OPSET
 
-_RULE_MODULES = (attention, control, elementwise, images, indexing, layers, reductions, shapes)
+_RULE_MODULES = (
+    *(attention, control, elementwise, images, indexing, layers, masks, reductions, rescaling),
+    shapes,
+)
 ARITHMETIC = quantized.ARITHMETIC
 
 

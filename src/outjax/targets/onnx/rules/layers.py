@@ -120,7 +120,9 @@ def _emit_group_norm(out: Writer, node: Node) -> str:
 @RULES.emits(
     ops.lstm,
     ops.gru,
-    when=dtypes(F32) & requires("fixed widths", lambda n: is_static(n.inputs[1].shape)),
+    when=dtypes(F32)
+    & requires("fixed widths", lambda n: is_static(n.inputs[1].shape))
+    & requires("no mask", lambda n: n.inputs[-1].dtype == F32),
 )
 def _emit_recurrent(out: Writer, node: Node) -> list[str]:
     x, w, r, bias, *states = node.inputs

@@ -10,6 +10,7 @@ from outjax.targets.tflite.rules import (  # noqa: F401 - each module adds its r
     products,
     quantized,
     reductions,
+    rescaling,
     scans,
     shapes,
     workarounds,
