@@ -132,6 +132,7 @@ def _layers(support: Support) -> None:
     support.emitters[ops.add].insert(0, (broadcasts, _emit_broadcasting_add))
     support.withholds(ops.hard_swish, ops.mish)
     support.withholds(ops.logsumexp)  # tract's overflows
+    support.withholds(ops.filtered_resize)  # most ignore or refuse `antialias`
     pools = (ops.max_pool, ops.avg_pool)
     support.withholds(*pools, when=requires("dilation", lambda n: max(n.attrs["dilation"]) > 1))
     support.substitutes(_pool_as_image, *pools, when=requires("one axis", lambda n: n.rank == 3))
