@@ -7,8 +7,8 @@ import numpy as np
 
 from outjax import ops
 from outjax.ir import CONSTANT, Builder, Node, Rewrites, Trait
-from outjax.ir.types import BOOL, F32, F64, is_complex, is_float, is_integer
-from outjax.passes.analysis import dtype_range, is_moderate, may_be_nan, value_range
+from outjax.ir.types import BOOL, F32, F64, I32, is_complex, is_float, is_integer
+from outjax.passes.analysis import dtype_range, is_moderate, lies_within, may_be_nan, value_range
 from outjax.passes.matching import splat
 
 RULES = Rewrites()
@@ -152,6 +152,18 @@ def _through_tiny_float(b: Builder, node: Node) -> Node | None:
         return None
     rounded = b(ops.round_to, b(ops.convert, x.inputs[0], dtype=F32), dtype=x.dtype)
     return b.remake(node, rounded)
+
+
+@RULES.on(ops.convert)
+def _through_tiny_integer(b: Builder, node: Node) -> Node | None:
+    """Integers of fewer than 8 bits are held in int32, and wrapped."""
+    [x] = node.inputs
+    if x.op is not ops.convert or not is_integer(x.dtype) or jnp.iinfo(x.dtype).bits >= 8:
+        return None
+    (low, high), wide = dtype_range(x.dtype), b(ops.convert, x.inputs[0], dtype=I32)
+    if not lies_within(wide, low, high):
+        wide = b(ops.add, b(ops.bit_and, b(ops.sub, wide, low), high - low), low)
+    return b.remake(node, wide)
 
 
 @REASSOCIATING.on(ops.convert)
