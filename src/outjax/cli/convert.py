@@ -63,6 +63,8 @@ def run(arguments: argparse.Namespace, console: Console) -> None:
         is_internal &= not any(
             x.state and not x.state_is_internal for x in stored.signatures.values()
         )
+        if state := options.pop("state", None):
+            is_internal = state == "internal"
         program = keeping_state(program, list(signatures.values()), is_internal)
         originals = [
             _original(path, stored, name, free.inputs[name], examples[name], loaded[name])

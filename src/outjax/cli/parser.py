@@ -121,6 +121,12 @@ def _add_writing(command: argparse.ArgumentParser) -> None:
     add("--output-names", type=_names, metavar="A,B", help="names for the file's outputs")
     add("--constraint", action="append", metavar="RULE", help="on free sizes, such as 't <= 512'")
     add("--drop-unused", action="store_true", help="leave out inputs that nothing reads")
+    add(
+        "--state",
+        type=str.lower,
+        choices=("ports", "internal"),
+        help="where the variables that the model changes are kept",
+    )
     add("--with-gradient", action="store_true", help="store the gradient too")
     add("--x64", action="store_true", help="turn on JAX's 64-bit types")
     add("--machine", metavar="NAME", help="what C is tuned for: x86-64, aarch64 or cortex-m")

@@ -15,7 +15,7 @@ from outjax.exporting.report import Report
 
 _SAME_NAMES = (
     *("precision", "keep_float", "io_dtype", "max_error"),
-    *("format", "quantize", "input_names", "output_names"),
+    *("format", "quantize", "input_names", "output_names", "state"),
     *("machine", "opset", "profile", "runtime", "rtol", "atol"),
 )
 

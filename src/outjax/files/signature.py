@@ -51,10 +51,13 @@ class StateVariable:
         uniform = data == first * value.size
         return cls(port, next_name, base64.b64encode(first if uniform else data).decode())
 
+    def pattern(self) -> np.ndarray:
+        """All the initial elements, or the one that they all are."""
+        return np.frombuffer(base64.b64decode(self.initial), self.port.dtype)
+
     def initial_value(self) -> np.ndarray:
         shape: Any = self.port.shape
-        elements = np.frombuffer(base64.b64decode(self.initial), self.port.dtype)
-        return np.broadcast_to(elements, math.prod(shape)).reshape(shape)
+        return np.broadcast_to(self.pattern(), math.prod(shape)).reshape(shape)
 
 
 @dataclass(frozen=True)

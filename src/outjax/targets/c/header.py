@@ -138,7 +138,11 @@ def _codes(prefix: str, failures: Sequence[Problem], has_sizes: bool) -> list[st
 
 
 def write_header(
-    name: str, entries: Sequence[Entry], failures: Sequence[Problem], building: str
+    name: str,
+    entries: Sequence[Entry],
+    failures: Sequence[Problem],
+    building: str,
+    more: Sequence[str],
 ) -> str:
     prefix = name.upper().rstrip("_")
     introduction = (
@@ -157,6 +161,7 @@ def write_header(
         *_codes(prefix, failures, any(entry.sizes for entry in entries)),
         "",
         *(line for entry in entries for line in _entry(entry)),
+        *more,
         *("#ifdef __cplusplus", "}", "#endif", "", "#endif", ""),
     ]
     return "\n".join(lines)

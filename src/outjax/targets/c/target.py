@@ -23,6 +23,7 @@ from outjax.system.progress import progress
 from outjax.targets.c import runner
 from outjax.targets.c.header import AUTHOR, Entry, size_code, write_header
 from outjax.targets.c.names import function_name
+from outjax.targets.c.state import InitialState
 from outjax.targets.c.weights import store_weights
 from outjax.targets.c.writer import Variant, write_source
 from outjax.targets.protocol import Function, Target, Written
@@ -86,7 +87,10 @@ class CTarget(Target):
         used = (
             x for variant in variants for program in variant.programs for x in program.weights()
         )
-        weights = store_weights([*dict.fromkeys(used)], name, path.parent)
+        state = InitialState(name, entries)
+        weights = store_weights(
+            [*dict.fromkeys(used), *filter(lambda x: x.size, state.buffers)], name, path.parent
+        )
         steps = [step for plan in plans for step in kernels.walk(plan.steps)]
         counts = collections.Counter(type(step).__name__ for step in steps)
         details = {
@@ -103,12 +107,13 @@ class CTarget(Target):
             weights.addresses,
             data=weights.source,
             size_code=code,
+            more=state.definition(weights.addresses),
             metadata=details,
         )
         path.write_text(source, encoding="utf-8")
         beside = f", in the folder that holds {weights.file}" if weights.file else ""
         building = f"Build with `cc -O2 -march=native -c {path.name}`{beside}, and link with -lm."
-        header = write_header(name, entries, generator.failures, building)
+        header = write_header(name, entries, generator.failures, building, state.declaration())
         path.with_suffix(".h").write_text(header, encoding="utf-8")
         scratch = max(sizes.compute(x.scratch_bytes, x.function.example_sizes()) for x in entries)
         at_sizes = " at the examples' sizes" * any(entry.sizes for entry in entries)

@@ -67,6 +67,7 @@ def write_source(
     *,
     data: str,
     size_code: int,
+    more: Sequence[str],
     metadata: dict,
 ) -> str:
     machine = variants[0].machine
@@ -92,5 +93,5 @@ def write_source(
         for line in _entry(x, n, machine.index, size_code, definitions)
     ]
     return "\n".join(
-        [*lines, *definitions.lines(), *public, "", "#ifdef __cplusplus", "}", "#endif", ""]
+        [*lines, *definitions.lines(), *public, *more, "", "#ifdef __cplusplus", "}", "#endif", ""]
     )

@@ -95,6 +95,7 @@ class WebTarget(Target):
             "name": function.name,
             "inputs": [*map(asdict, signature.inputs)],
             "outputs": [*map(asdict, signature.outputs)],
+            "state": [*map(asdict, signature.state)],
             "sizeRules": size_rules(signature),
             "sizes": [*map(tree, free_sizes(function))],
             "shapes": [[*map(tree, y.shape)] for y in graph.outputs],

@@ -32,6 +32,8 @@ export interface Model<Takes = Inputs | NamedInputs, Gives = Outputs> {
   readonly backend: Backend;
   readonly inputs: readonly Port[];
   readonly outputs: readonly Port[];
+  /** With state="ports": the last inputs of the first call. Each call's last outputs follow on. */
+  initialState(): Tensor<any>[];
   /** Rejects with a TypeError or RangeError if the inputs do not fit the signature. */
   run(inputs: Takes): Promise<Gives>;
   /** Frees the model's memory. It cannot run afterwards. */

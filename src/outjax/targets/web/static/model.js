@@ -43,6 +43,15 @@ export async function load({ backend = "auto", function: name, onProgress = () =
   return wrap(entry, await onGpu().catch(onCpu), onCpu);
 }
 
+/** `initial` is the bytes of all the elements, or of the one that they all are. */
+function initialValue({ port: { shape, dtype }, initial }) {
+  const bytes = Uint8Array.from(atob(initial), (character) => character.charCodeAt(0));
+  const stored = new ARRAY_TYPES[dtype](bytes.buffer);
+  const size = shape.reduce((product, length) => product * length, 1);
+  const data = stored.length === size ? stored : new ARRAY_TYPES[dtype](size).fill(stored[0]);
+  return { data, shape };
+}
+
 /** The public model. A GPU may refuse a kernel only when it runs, and `fallBack` then serves. */
 function wrap(entry, first, fallBack) {
   let session = first;
@@ -88,6 +97,7 @@ function wrap(entry, first, fallBack) {
     },
     inputs: entry.inputs,
     outputs: entry.outputs,
+    initialState: () => entry.state.map(initialValue),
     run,
     release,
   };
