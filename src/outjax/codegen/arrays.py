@@ -201,6 +201,11 @@ def broadcast(array: Any, shape: Sequence[Dim]) -> Any:
     return permute(array, range(len(shape)) if array.shape else [None] * len(shape), shape)
 
 
+def unbroadcast(view: View) -> View:
+    """With length 1 along each axis on which it repeats."""
+    return window(view, (), [1 if s == 0 else n for n, s in zip(view.shape, view.layout.strides)])
+
+
 def item(array: Any, index: Sequence[Position], axis: int = 0) -> Any:
     """The array with `len(index)` axes, from `axis` on, fixed at an index and removed."""
     kept = [a for a in range(len(array.shape)) if not axis <= a < axis + len(index)]

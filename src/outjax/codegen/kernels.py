@@ -1,6 +1,5 @@
 """Kernels: fused loop nests as data, which say what is computed and not in which order."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -12,6 +11,8 @@ from outjax.codegen.loops.ir import Buffer
 from outjax.ir import Dim, Op, Shape
 from outjax.ir.sizes import estimated_size
 from outjax.ir.types import dtype_name
+
+_MIXING_WEIGHT = 6  # operations on each element of a transform or a butterfly
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +68,18 @@ class Transform:
 
 
 @dataclass(frozen=True, eq=False)
+class Butterfly:
+    """The Fourier transform of `value * twiddles` along the last axis but one.
+
+    The last axis holds the real and imaginary parts.
+    """
+
+    target: View
+    value: Array
+    twiddles: View | None
+
+
+@dataclass(frozen=True, eq=False)
 class Repeat:
     """With a `worker`, the steps are independent and threads may share them out."""
 
@@ -83,6 +96,7 @@ class Loop:
     test: Sequence["Step"]
     condition: Array
     body: Sequence["Step"]
+    typical_trips: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +111,7 @@ class Failure:
     code: int
 
 
-Kernel: TypeAlias = Map | Reduce | RunningSum | Transform
+Kernel: TypeAlias = Map | Reduce | RunningSum | Transform | Butterfly
 Step: TypeAlias = Kernel | Repeat | Loop | Branch | Failure
 
 
@@ -146,8 +160,8 @@ def walk(steps: Sequence[Step]) -> Iterator[Step]:
 def work(kernel: Kernel) -> int:
     """About how many scalar operations it takes."""
     epilogue = getattr(kernel, "epilogue", kernel.target)
-    each = math.prod(kernel.matrix.shape) if isinstance(kernel, Transform) else 1
-    computing = estimated_size(kernel.value.shape) * max(kernel.value.weight, 1) * math.isqrt(each)
+    each = _MIXING_WEIGHT if isinstance(kernel, Transform | Butterfly) else 1
+    computing = estimated_size(kernel.value.shape) * max(kernel.value.weight, 1) * each
     return computing + estimated_size(kernel.target.shape) * epilogue.weight
 
 

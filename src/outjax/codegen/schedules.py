@@ -111,7 +111,7 @@ def merged_shape(shape: Shape, strides: Sequence[Sequence[Dim]]) -> list[Dim]:
 
 def own_axes(kernel: Kernel) -> int:
     """How many leading axes the target and the value have in common."""
-    extra = {kernels.RunningSum: 1, kernels.Transform: 2}.get(type(kernel), 0)
+    extra = {kernels.RunningSum: 1, kernels.Transform: 2, kernels.Butterfly: 2}.get(type(kernel), 0)
     return len(kernel.target.shape) - extra
 
 
@@ -209,15 +209,15 @@ def tiled(kernel: Any, machine: Machine) -> tuple[Any, Tile, float]:
     """A merged kernel with vectors along its target's axes, and what that costs an element."""
     count, operands = own_axes(kernel), kernels.arrays_of(kernel).values()
     repeats = estimated_size(kernel.value.shape[count:])
-    is_heavy = kernel.value.weight > _HEAVY or isinstance(kernel, kernels.Transform)
+    is_heavy, is_wide = kernel.value.weight > _HEAVY, len(kernel.target.shape) == count + 2
     pattern = _Pattern(
         kernel.target.shape[:count],
         repeats,
         tuple(view.layout.strides[:count] for view in _in_memory(kernel.value)),
-        kernel.value.weight + (repeats > 1) * (_HEAVY * is_heavy or 1),
+        kernel.value.weight + (repeats > 1) * (_HEAVY * (is_heavy or is_wide) or 1),
         kernel.target.layout.strides[:count],
         machine.lanes(widest(*operands)),
-        1 if machine.for_size or isinstance(kernel, kernels.Transform) else 2 if is_heavy else 8,
+        1 if machine.for_size or is_wide else 2 if is_heavy else 8,
     )
     cost, order, tile = _best_tile(pattern)
     return permuted(kernel, order), tile, cost
@@ -241,6 +241,13 @@ def transposing(kernel: kernels.Map, machine: Machine) -> tuple[kernels.Map, int
         if side >= min(4, machine.lanes(8)) and any(map(is_transposed, turned.value.views)):
             return turned, 1 << (side.bit_length() - 1)
     return None
+
+
+def lanes_along(kernel: kernels.RunningSum, machine: Machine) -> int:
+    """Of vectors along a running sum that is long and contiguous, or else 0."""
+    lanes = machine.lanes(widest(kernel.value))
+    is_long = _length(kernel.target.shape[-1]) >= 2 * lanes > 2
+    return lanes if is_long and abs(_length(kernel.target.layout.strides[-1])) == 1 else 0
 
 
 def reduction_schedule(kernel: Reduce, machine: Machine) -> tuple[Reduce, Tile | Across]:

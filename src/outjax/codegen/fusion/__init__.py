@@ -1,9 +1,18 @@
 """From a legal graph to kernels: what is fused, what is stored, and what is overwritten."""
 
-from outjax.codegen.fusion import blocks, control, failures, indexing, products, reductions
+from outjax.codegen.fusion import (
+    blocks,
+    control,
+    failures,
+    fourier,
+    indexing,
+    products,
+    reductions,
+    solves,
+)
 from outjax.codegen.fusion.function import plan_kernels
 from outjax.codegen.fusion.table import support_for
 
 __all__ = ["plan_kernels", "support_for"]
 
-_RULE_MODULES = (blocks, control, failures, indexing, products, reductions)
+_RULE_MODULES = (blocks, control, failures, fourier, indexing, products, reductions, solves)

@@ -39,6 +39,16 @@ def _block_rows(rows: Dim, most: int) -> int:
     return next((n for n in range(most, most // 2, -1) if rows % n == 0), min(most, rows))
 
 
+def shared_out(region: Region, trips: Dim, body: Callable[[Region, Position], None]) -> None:
+    """A loop of independent trips, which threads share unless they share one round it."""
+    if trips == 1:
+        return body(region, 0)
+    counter, worker = Counter(), None if region.worker else Counter()
+    inner = region.inner(worker=worker)
+    body(inner, counter)
+    return region.steps.append(Repeat(counter, trips, inner.steps, worker))
+
+
 def _in_blocks(
     region: Region,
     function: Callable[..., jax.Array],
@@ -58,21 +68,17 @@ def _in_blocks(
         inner.store(parts[0], *inner.run(legalise(graph, region.context.support), operands))
         outer.steps += inner.steps
 
-    def repeat(outer: Region, trips: Dim, body: Callable[[Region, Position], None]) -> None:
-        counter, worker = Counter(), None if outer.worker or trips == 1 else Counter()
-        inner = outer.inner(worker=worker)
-        body(inner, counter if trips != 1 else 0)
-        outer.steps += [Repeat(counter, trips, inner.steps, worker)] if trips != 1 else inner.steps
-
     def matrix(outer: Region, at: dict[int, Position]) -> None:
         if pending := [axis for axis in range(len(batch)) if axis not in at]:
             axis = max(pending, key=lambda axis: estimated_size([batch[axis]]))
-            repeat(outer, batch[axis], lambda inner, n: matrix(inner, at | {axis: n}))
+            shared_out(outer, batch[axis], lambda inner, n: matrix(inner, at | {axis: n}))
             return
         index = [at[axis] for axis in range(len(batch))]
         parts, others = ([item(x, index) for x in side] for side in (by_rows, whole))
         blocks = [arrays.split(x, 0, count, height) for x in parts]
-        repeat(outer, count, lambda inner, n: block(inner, [item(x, [n]) for x in blocks], others))
+        shared_out(
+            outer, count, lambda inner, n: block(inner, [item(x, [n]) for x in blocks], others)
+        )
         if rest != 0:
             ends = [arrays.window(x, [rows - rest], (rest, x.shape[1])) for x in parts]
             block(outer, ends, others)
@@ -145,9 +151,8 @@ _ALONG_ROWS = {
 def _emit_along_rows(region: Region, node: Node, x: Array, *others: Array) -> Array:
     result, shape = region.allocate(node.type), (math.prod(node.shape[:-1]), node.shape[-1])
     operands = [region.materialise(x), *(region.broadcast(y, node.shape) for y in others)]
-    operands = [y if arrays.can_reshape(y, shape) else region.copy(y) for y in operands]
     attrs = {**node.attrs, **({"axes": (1,)} if "axes" in node.attrs else {"axis": 1})}
-    by_rows = [arrays.reshape(y, shape) for y in (result, *operands)]
+    by_rows = [region.reshaped(y, shape) for y in (result, *operands)]
     most = max(1, _BLOCK_ELEMENTS // shape[1])
     _in_blocks(region, _bound(_ALONG_ROWS[node.op], **attrs), by_rows, (), most)
     return result

@@ -8,7 +8,20 @@ from outjax.codegen.arrays import Array, Counter, View, is_same, item
 from outjax.codegen.fusion.region import Region
 from outjax.codegen.fusion.table import RULES
 from outjax.codegen.kernels import Branch, Loop, Repeat
+from outjax.codegen.loops.cost import GUESSED_TRIPS
 from outjax.ir import Node
+from outjax.ir.sizes import estimated_size
+from outjax.ir.types import is_integer
+from outjax.passes.matching import splat
+
+
+def _saved(region: Region, value: Array, disturbed: Sequence[View]) -> Array:
+    """The value made safe: by a copy of it or, if they are smaller, of the views in danger."""
+    parts = {view: arrays.unbroadcast(view) for view in disturbed}
+    if sum(estimated_size(x.shape) for x in parts.values()) >= estimated_size(value.shape):
+        return region.copy(value)
+    copies = {view: arrays.broadcast(region.copy(x), view.shape) for view, x in parts.items()}
+    return arrays.with_views(value, lambda view: copies.get(view, view))
 
 
 def _assign(region: Region, homes: Sequence[View], values: Sequence[Array]) -> None:
@@ -17,11 +30,13 @@ def _assign(region: Region, homes: Sequence[View], values: Sequence[Array]) -> N
     for home, value in zip(homes, values, strict=True):
         if isinstance(value, View) and is_same(value, home):
             continue
-        is_disturbed = any(
-            view.source in overwritten or (view.source is home.source and not is_same(view, home))
+        disturbed = [
+            view
             for view in value.views
-        )
-        moves.append((home, region.copy(value) if is_disturbed else value))
+            if view.source in overwritten
+            or (view.source is home.source and not is_same(view, home))
+        ]
+        moves.append((home, _saved(region, value, disturbed) if disturbed else value))
         overwritten.add(home.source)
     for home, value in moves:
         region.store(home, value)
@@ -64,13 +79,34 @@ def _emit_cond(region: Region, node: Node, condition: Array, *operands: Array) -
     return homes
 
 
+def _counted(node: Node) -> tuple[int, bool] | None:
+    """The trips of a loop that counts up to a limit, and whether that limit stays as it starts."""
+    condition, body = node.attrs["condition"], node.attrs["body"]
+    [test], given = condition.outputs, dict(zip(condition.inputs, node.inputs))
+    if test.op is not ops.lt or test.inputs[0] not in condition.inputs[: len(node.types)]:
+        return None
+    index = condition.inputs.index(test.inputs[0])
+    stepped, (start, limit) = body.outputs[index], (splat(given.get(x, x)) for x in test.inputs)
+    if stepped.op is not ops.add or stepped.inputs[0] is not body.inputs[index]:
+        return None
+    if not is_integer(stepped.dtype) or splat(stepped.inputs[1]) != 1 or None in (start, limit):
+        return None
+    return max(0, int(limit) - int(start)), test.inputs[1] not in condition.inputs[
+        : len(node.types)
+    ]
+
+
 @RULES.emits(ops.while_loop)
 def _emit_while_loop(region: Region, node: Node, *operands: Array) -> list[View]:
     homes, invariants = _enter_loop(region, operands, len(node.types))
     test, body = region.inner(), region.inner([home.buffer for home in homes])
     [flag] = test.run(node.attrs["condition"], [*homes, *invariants])
     _assign(body, homes, body.run(node.attrs["body"], [*homes, *invariants]))
-    region.steps.append(Loop(test.steps, flag, body.steps))
+    trips, is_exact = _counted(node) or (1, False)
+    if is_exact and trips < 2**31:
+        region.steps.append(Repeat(Counter(), trips, body.steps))
+    else:
+        region.steps.append(Loop(test.steps, flag, body.steps, GUESSED_TRIPS * max(trips, 1)))
     return homes
 
 

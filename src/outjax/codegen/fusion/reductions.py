@@ -16,9 +16,10 @@ from outjax.codegen.fusion.table import NUMBERS, RULES, padded, reversed_along
 from outjax.codegen.kernels import Reduce, RunningSum
 from outjax.codegen.maths.arithmetic import exp_of_negative
 from outjax.ir import Dim, Node, Op, Shape, Type
-from outjax.ir.sizes import surely_le
+from outjax.ir.sizes import is_static, surely_le
 from outjax.ir.types import BOOL, F32, F64, I32, is_float
 from outjax.ops.images import image_shape
+from outjax.passes.analysis import dtype_range
 from outjax.passes.legalise.support import dtypes
 
 _COMBINE = {
@@ -31,6 +32,7 @@ _COMBINE = {
 }
 _LONGEST_RANKED = 192  # beyond it, a radix sort beats counting who is ahead
 _MOST_SELECTED = 24  # up to this many, one search for each beats a sort
+_LEAST_GROUP = 16
 _DIGIT_BITS = 8
 
 
@@ -108,11 +110,7 @@ def _by_counting(rows: jax.Array, k: Dim) -> jax.Array:
 
 def _by_selection(row: jax.Array, k: int) -> jax.Array:
     positions, end = lax.iota(I32, row.shape[0]), jnp.asarray(row.shape[0], I32)
-    lowest, highest = (
-        (-jnp.inf, jnp.inf)
-        if is_float(row.dtype)
-        else (jnp.iinfo(row.dtype).min, jnp.iinfo(row.dtype).max)
-    )
+    lowest, highest = dtype_range(row.dtype)
 
     def step(previous: tuple[jax.Array, jax.Array], _: None) -> tuple[tuple, jax.Array]:
         value, position = previous
@@ -154,11 +152,27 @@ def _by_radix(row: jax.Array, k: Dim) -> jax.Array:
     return lax.scan(sort_by, (keys, lax.iota(I32, row.shape[0])), shifts)[0][1][:k]
 
 
+def _by_groups(rows: jax.Array, k: int) -> jax.Array:
+    """The largest elements lie in the groups that have the largest maxima."""
+    (count, length), size = rows.shape, 1 << math.isqrt(rows.shape[1] // k).bit_length() - 1
+    groups, lowest = -(-length // size), rows.dtype.type(dtype_range(rows.dtype)[0])
+    rows = jnp.pad(rows, [(0, 0), (0, -length % size)], constant_values=lowest)
+    best = ops.ordered_top_k(rows.reshape(count, groups, size).max(2), k=k)[1]
+    best = -ops.ordered_top_k(-best, k=k)[0]  # in their order, which decides ties
+    first = lax.broadcasted_iota(I32, best.shape, 0) * groups
+    members = ops.lookup(rows.reshape(count * groups, size), first + best, axis=0)
+    found = ops.ordered_top_k(members.reshape(count, k * size), k=k)[1]
+    first = lax.broadcasted_iota(I32, best.shape, 0) * k
+    return ops.lookup(best.ravel(), first + found // size, axis=0) * size + found % size
+
+
 @RULES.lowers(ops.ordered_top_k, when=dtypes(*NUMBERS))
 def _lower_top_k(x: jax.Array, *, k: Dim) -> tuple[jax.Array, jax.Array]:
     length = x.shape[-1]
     rows = x.reshape(math.prod(x.shape[:-1]), length)
-    if surely_le(k, _MOST_SELECTED) and isinstance(k, int) and not surely_le(length, 8 * k):
+    if is_static([k, length]) and k > 1 and length >= _LEAST_GROUP**2 * k:
+        order = _by_groups(rows, k)
+    elif surely_le(k, _MOST_SELECTED) and isinstance(k, int) and not surely_le(length, 8 * k):
         order = lax.map(functools.partial(_by_selection, k=k), rows)
     elif surely_le(length, _LONGEST_RANKED):
         order = _by_counting(rows, k)

@@ -129,6 +129,14 @@ class Region:
         """The array in a form that is cheap to read many times."""
         return array if isinstance(array, View) else self.copy(array)
 
+    def reshaped(self, array: Array, shape: Sequence[Any]) -> Array:
+        if arrays.can_reshape(array, shape):
+            return arrays.reshape(array, shape)
+        result = self.allocate(Type(tuple(shape), array.dtype))
+        dense = result.layout.with_axes(*Layout.dense(array.shape)[:2])
+        self.store(View(result.source, result.dtype, dense), array)
+        return result
+
     def broadcast(self, array: Array, shape: Sequence[Any]) -> Array:
         """An expression is stored first, rather than computed again for each repeat."""
         if array.shape == tuple(shape):

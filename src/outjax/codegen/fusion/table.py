@@ -80,12 +80,7 @@ def support_for(machine: Machine) -> Support:
 
 @RULES.emits(ops.reshape)
 def _emit_reshape(region: Region, node: Node, x: Array) -> Array:
-    if arrays.can_reshape(x, node.shape):
-        return arrays.reshape(x, node.shape)
-    result = region.allocate(node.type)
-    dense = result.layout.with_axes(*Layout.dense(x.shape)[:2])
-    region.store(View(result.source, result.dtype, dense), x)
-    return result
+    return region.reshaped(x, node.shape)
 
 
 @RULES.emits(ops.transpose)

@@ -354,9 +354,9 @@ class Builder:
 
         self.loop(0, stop, stateless, is_parallel=is_parallel)
 
-    def repeat_while(self, test: Callable[[], Value], body: Callable[[], None]) -> None:
+    def repeat_while(self, test: Callable[[], Value], body: Callable[[], None], trips: int) -> None:
         tested = self.block(lambda: [test()], is_loop=True)
-        self.scope.statements.append(While(tested, self.block(body, is_loop=True)))
+        self.scope.statements.append(While(tested, self.block(body, is_loop=True), trips))
 
     def branch(
         self,

@@ -37,7 +37,7 @@ def cost_of(program: Program) -> Cost:
             elif isinstance(s, For):
                 total += _trips(s) * (run(s.body) + 1)
             elif isinstance(s, While):
-                total += GUESSED_TRIPS * (run(s.test) + run(s.body))
+                total += s.typical_trips * (run(s.test) + run(s.body))
             elif isinstance(s, If):
                 # A branch with results only guards the library's rare help.
                 total += 2 if s.results else max(run(s.on_true), run(s.on_false))

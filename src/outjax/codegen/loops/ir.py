@@ -167,6 +167,7 @@ class While:
 
     test: Block
     body: Block
+    typical_trips: int
 
 
 @dataclass(eq=False, slots=True)

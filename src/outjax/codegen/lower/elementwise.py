@@ -11,7 +11,7 @@ from outjax.codegen.loops import indices
 from outjax.codegen.loops.builder import State
 from outjax.codegen.loops.indices import Index
 from outjax.codegen.loops.ir import Value
-from outjax.codegen.lower.nests import At, tiles, vectors_of
+from outjax.codegen.lower.nests import At, nest, tiles, vectors_of
 from outjax.codegen.lower.reader import Reader, Vector
 from outjax.codegen.schedules import Tile, is_transposed
 from outjax.ir.sizes import surely_le
@@ -89,6 +89,33 @@ def lower_running_sum(reader: Reader, kernel: RunningSum, tile: Tile, is_paralle
             totals = add(index, totals)
 
     vectors_of(b, tuple(kept), tile, step, is_parallel)
+
+
+def lower_long_running_sum(
+    reader: Reader, kernel: RunningSum, lanes: int, is_parallel: bool
+) -> None:
+    """Vectors run along the sum, and each is summed within itself in doubling steps."""
+    b, (*kept, length) = reader.b, kernel.target.shape
+    offsets = tuple((*[0] * len(kept), lane) for lane in range(lanes))
+
+    def row(at: At) -> None:
+        def add(start: Index, count: int, total: Value) -> State:
+            vector = Vector((*at, start), offsets[:count])
+            x = reader.read(kernel.value, vector)
+            for shift in (1 << n for n in range(x.lanes.bit_length() - 1)):
+                x = x + b.shuffle(x.like(0), x, range(x.lanes - shift, 2 * x.lanes - shift))
+            reader.write(kernel.target, vector, x + b.splat(total, x.lanes))
+            return [total + b.extract(x, count - 1)]
+
+        whole, zero = b.size(length // lanes), b.constant(0, kernel.target.dtype)
+        state = b.loop(
+            0, whole, lambda n, totals: add(indices.times(n, lanes), lanes, *totals), [zero]
+        )
+        b.loop(
+            indices.times(whole, lanes), b.size(length), lambda n, totals: add(n, 1, *totals), state
+        )
+
+    nest(b, tuple(kept), row, len(kept) * is_parallel)
 
 
 def _combination(row: Sequence[float], values: Sequence[Value]) -> Value:

@@ -13,7 +13,7 @@ from outjax.codegen.loops import indices
 from outjax.codegen.loops.builder import Builder
 from outjax.codegen.loops.indices import Index
 from outjax.codegen.loops.ir import Block, Buffer, Call, Fail, Function, Program, Storage, Value
-from outjax.codegen.lower import elementwise, products, reductions
+from outjax.codegen.lower import butterflies, elementwise, products, reductions
 from outjax.codegen.lower.chains import Chain, chained, lower_chain
 from outjax.codegen.lower.reader import Reader, Vector
 from outjax.codegen.machine import Machine
@@ -106,13 +106,13 @@ class _Lowering:
                 lower_chain(Reader(b, self.locate), step, is_parallel)
             case kernels.Repeat():
                 self._repeat(step)
-            case kernels.Loop(test, condition, body):
+            case kernels.Loop(test, condition, body, typical_trips):
 
                 def holds() -> Value:
                     self.steps(test)
                     return self.scalar(condition)
 
-                b.repeat_while(holds, lambda: self.steps(body))
+                b.repeat_while(holds, lambda: self.steps(body), typical_trips)
             case kernels.Branch(condition, on_true, on_false):
                 flag = self.scalar(condition)
                 b.branch(flag, lambda: self.steps(on_true), lambda: self.steps(on_false))
@@ -188,6 +188,9 @@ class _Lowering:
         elif isinstance(kernel, kernels.Reduce):
             kernel, schedule = schedules.reduction_schedule(schedules.merged(kernel), machine)
             lower = reductions.lower_reduction
+        elif isinstance(kernel, kernels.RunningSum) and schedules.lanes_along(kernel, machine):
+            kernel, schedule = schedules.merged(kernel), schedules.lanes_along(kernel, machine)
+            lower = elementwise.lower_long_running_sum
         elif isinstance(kernel, kernels.Map) and (found := schedules.transposing(kernel, machine)):
             lower, (kernel, schedule) = elementwise.lower_transposition, found
         else:
@@ -203,6 +206,7 @@ _ELEMENTWISE: Mapping[type, Callable[..., None]] = {
     kernels.Map: elementwise.lower_map,
     kernels.Pack: elementwise.lower_map,
     kernels.RunningSum: elementwise.lower_running_sum,
+    kernels.Butterfly: butterflies.lower_butterfly,
     kernels.Transform: elementwise.lower_transform,
 }
 

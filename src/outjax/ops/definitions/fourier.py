@@ -23,7 +23,7 @@ _LONGEST_DIRECT_PRIME = 160  # beyond it, the matrix outweighs Bluestein's three
 _LARGEST_TABLE = 2**16  # of unit roots in one constant: enough for a length of 2048
 
 
-def _unit_roots(exponents: np.ndarray, order: int, dtype: np.dtype) -> tuple[np.ndarray, ...]:
+def unit_roots(exponents: np.ndarray, order: int, dtype: np.dtype) -> tuple[np.ndarray, ...]:
     """The parts of exp(-2πi exponents / order)."""
     angles = exponents % order * (-2 * np.pi / order)
     return tuple(np.round(part, 16).astype(dtype) for part in (np.cos(angles), np.sin(angles)))
@@ -36,7 +36,7 @@ def _times(x: Parts, y: tuple[np.ndarray, ...]) -> Parts:
 def _matrix(length: Dim, count: Dim, dtype: np.dtype) -> tuple:
     """The first `count` columns of the transform."""
     if isinstance(length, int):
-        return _unit_roots(np.outer(np.arange(length), np.arange(count)), length, dtype)
+        return unit_roots(np.outer(np.arange(length), np.arange(count)), length, dtype)
     exponents = lax.iota(U32, length)[:, None] * lax.iota(U32, count) % jnp.asarray(length, U32)
     angles = exponents.astype(dtype) * (-2 * np.pi / jnp.asarray(length).astype(dtype))
     return jnp.cos(angles), jnp.sin(angles)
@@ -59,7 +59,7 @@ def _transform(re: Array, im: Array | None, count: Dim) -> Parts:
         outer = length // inner
         first, second = (x if x is None else x.reshape(*batch, outer, inner).mT for x in (re, im))
         assert first is not None
-        twist = _unit_roots(np.outer(np.arange(inner), np.arange(outer)), length, re.dtype)
+        twist = unit_roots(np.outer(np.arange(inner), np.arange(outer)), length, re.dtype)
         re, im = _times(_transform(first, second, outer), twist)
         rows = _transform(re.mT, im.mT, -(-count // outer))
         re, im = (lax.collapse(x.mT, len(batch))[..., :count] for x in rows)
@@ -74,7 +74,7 @@ def _transform(re: Array, im: Array | None, count: Dim) -> Parts:
 
 def _real_form(exponents: np.ndarray, order: int, dtype: np.dtype) -> np.ndarray:
     """Matrices of unit roots as real ones, with the axes `[..., part, row, part, column]`."""
-    cos, sin = _unit_roots(exponents, order, dtype)
+    cos, sin = unit_roots(exponents, order, dtype)
     return np.stack([np.stack([cos, -sin], -2), np.stack([sin, cos], -2)], -4)
 
 
@@ -110,7 +110,7 @@ def _bluestein(re: Array, im: Array, count: int) -> Parts:
     length = re.shape[-1]
     size = 1 << (2 * length - 2).bit_length()
     squares = np.arange(length, dtype=np.int64) ** 2
-    cos, sin = _unit_roots(squares, 2 * length, np.dtype(float))
+    cos, sin = unit_roots(squares, 2 * length, np.dtype(float))
     kernel = np.zeros(size, complex)
     kernel[:length] = kernel[-np.arange(length)] = cos - 1j * sin
     spectrum = np.fft.fft(kernel) / size
@@ -118,8 +118,8 @@ def _bluestein(re: Array, im: Array, count: int) -> Parts:
     padding = [(0, 0)] * (re.ndim - 1) + [(0, size - length)]
     re, im = (jnp.pad(x, padding) for x in _times((re, im), chirp))
     filter = spectrum.real.astype(re.dtype), spectrum.imag.astype(re.dtype)
-    re, im = _times(_transform(re, im, size), filter)
-    im, re = _transform(im, re, count)
+    re, im = _times(complex_dft(re, im), filter)
+    im, re = (part[..., :count] for part in complex_dft(im, re))
     return _times((re, im), tuple(part[:count] for part in chirp))
 
 
