@@ -1,5 +1,6 @@
 """Kernels on disk, in the folder of JAX's own compilation cache."""
 
+import dataclasses
 import functools
 import hashlib
 import json
@@ -36,7 +37,7 @@ def _own_digest() -> str:
 
 def _store(path: Path, kernel: Compiled) -> None:
     """Readers see a whole file or none."""
-    facts = json.dumps([path.name, *kernel[1:]]).encode()
+    facts = json.dumps([path.name, *kernel[1:]], default=dataclasses.astuple).encode()
     arrays = {name: x.ravel().view(np.uint8) for name, x in kernel.code.weights.items()}
     arrays |= {"facts": np.frombuffer(facts, "B"), "image": np.frombuffer(kernel.code.image, "B")}
     path.parent.mkdir(parents=True, exist_ok=True)
