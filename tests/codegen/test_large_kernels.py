@@ -103,3 +103,69 @@ def test_a_factor_that_a_loop_does_not_change_is_packed_before_it():
     args = normal(12, 48), normal(48, 48) / 9
     assert [type(step) for step in plan_of(fn, *args).steps].count(kernels.Pack) == 1
     assert_native(fn, *args, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    "shape", [(128,), (2048,), (1155,), (2 * 13 * 9,), (1009,), (9, 40), (3, 256), (1 << 14,)]
+)
+def test_fourier_transforms(shape):
+    def fn(x, y):
+        spectrum = jnp.fft.rfft(x)
+        return jnp.fft.ifft(x + 1j * y), spectrum, jnp.fft.irfft(spectrum * 1j)
+
+    x, y = (normal(*shape, seed=n) / shape[-1] ** 0.5 for n in range(2))
+    assert kernels.Butterfly in kinds(fn, x, y)
+    assert_native(fn, x, y, tolerance=2e-5)
+
+
+def test_a_fourier_transform_of_columns_with_a_free_batch(tmp_path):
+    options = {"shapes": "b, ...", "other_args": [(normal(n, 16, 24),) for n in (1, 5)]}
+    assert_exports(
+        lambda x: jnp.fft.fft2(x).real, (normal(2, 16, 24),), tmp_path / "f.c", **options
+    )
+
+
+@pytest.mark.parametrize("shape", [(13, 13), (2, 70, 70)])
+def test_cholesky_in_stages(shape):
+    m = normal(*shape)
+    definite = m @ m.mT / shape[-1] + np.eye(shape[-1], dtype=np.float32)
+    assert_native(lambda *ms: [*map(jnp.linalg.cholesky, ms)], definite, -definite)
+
+
+@pytest.mark.parametrize("shape", [(40, 40), (2, 12, 50), (45, 14)])
+def test_lu_in_stages(shape):
+    singular = normal(*shape)
+    singular[..., 3] = 0
+    assert_native(lambda *ms: [*map(lax.linalg.lu, ms)], normal(*shape), singular, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("columns", [1, 7])
+@pytest.mark.parametrize("lower, left_side", [(True, True), (False, True), (True, False)])
+def test_triangular_systems_in_stages(columns, lower, left_side):
+    a, b = normal(2, 37, 37) / 9 + 2 * np.eye(37, dtype=np.float32), normal(2, 37, columns)
+    a[:, *((1, 5) if lower else (5, 1))] = np.nan  # in the half that is not read
+
+    def fn(a, b):
+        options = {"lower": lower, "left_side": left_side}
+        return [
+            lax.linalg.triangular_solve(a, b, transpose_a=flag, unit_diagonal=flag, **options)
+            for flag in (False, True)
+        ]
+
+    assert_native(fn, a, b if left_side else b.mT.copy(), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_top_k_of_long_rows_keeps_ties_in_order(dtype):
+    x = (normal(3, 3001) * 2).round().astype(dtype) + dtype(0)
+    x[1] = np.iinfo(dtype).min if dtype == np.int32 else -np.inf
+    x[2, [3000, 17]] = 9 if dtype == np.int32 else np.nan
+    assert_native(lambda x: lax.top_k(x, 7), x)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_long_running_sums(reverse):
+    def fn(*xs):
+        return [op(x, x.ndim - 1, reverse) for x in xs for op in (lax.cumsum, lax.cummax)]
+
+    assert_native(fn, np.abs(normal(5003)), (normal(2, 1500) * 1e8).astype(np.int32))

@@ -13,13 +13,14 @@ from outjax.frontend import compat
 from outjax.frontend.sources import source_of
 
 # All in nanoseconds, on one core.
-_CALL, _OP, _ELEMENT, _MULTIPLICATION = 10_000, 40, 0.1, 0.03
+_CALL, _OP, _ELEMENT, _MULTIPLICATION = 10_000, 40, 0.1, 0.02
 _LEAST_THREADED = 100_000  # XLA shares out an op that takes longer
 _THREAD_EFFICIENCY = 0.5
 # Times an element's cost, for ops that are more than one instruction.
 _HEAVY = {
     **dict.fromkeys(("exp", "log", "log1p", "expm1", "tanh", "logistic", "erf", "erfc"), 8),
-    **dict.fromkeys(("sin", "cos", "pow", "atan2", "gather", "cumsum", "argmax", "argmin"), 20),
+    **dict.fromkeys(("sin", "cos", "gather", "cumsum", "argmax", "argmin"), 20),
+    **dict.fromkeys(("pow", "atan2"), 80),
     **dict.fromkeys(("random_bits", "random_split", "random_fold_in", "threefry2x32"), 60),
     **dict.fromkeys(("erf_inv", "lgamma", "digamma", "top_k"), 30),
     **dict.fromkeys(("random_gamma", "random_poisson", "igamma", "igammac"), 20_000),
@@ -27,15 +28,17 @@ _HEAVY = {
 # For each multiplication of the cubic algorithm, which LAPACK runs.
 _FACTORISATIONS = {
     "cholesky": 0.02,
-    "lu": 0.05,
-    "triangular_solve": 0.05,
-    "geqrf": 0.1,
-    "geqp3": 0.2,
-    "qr": 0.2,
-    "householder_product": 0.1,
-    "eigh": 2,
-    "svd": 4,
+    "lu": 0.03,
+    "triangular_solve": 0.015,
+    "geqrf": 0.05,
+    "geqp3": 0.1,
+    "qr": 0.1,
+    "householder_product": 0.05,
+    "eigh": 0.2,
+    "svd": 0.8,
 }
+# For each element, on top of that.
+_ITERATIVE = {"eigh": 70, "svd": 100}
 _LAPACK_CALL = 1_000
 _READS_A_PART = ("gather", "dynamic_slice", "slice", "reshape", "squeeze", "transpose")
 
@@ -85,7 +88,7 @@ def _nanoseconds(eqn: Any, threads: float) -> float:
     if name in _FACTORISATIONS:
         *batch, rows, columns = eqn.invars[0].aval.shape
         products = _size(eqn.outvars[0]) if name == "triangular_solve" else _size(eqn.invars[0])
-        steps = min(rows, columns) * (math.prod(batch) + products / 200) * 30
+        steps = 30 * min(rows, columns) * math.prod(batch) + _ITERATIVE.get(name, 3) * products
         return _LAPACK_CALL + steps + _FACTORISATIONS[name] * products * min(rows, columns)
     if name in ("sort", "fft"):
         length = eqn.invars[0].aval.shape[eqn.params.get("dimension", -1)]

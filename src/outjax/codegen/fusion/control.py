@@ -83,7 +83,8 @@ def _counted(node: Node) -> tuple[int, bool] | None:
     """The trips of a loop that counts up to a limit, and whether that limit stays as it starts."""
     condition, body = node.attrs["condition"], node.attrs["body"]
     [test], given = condition.outputs, dict(zip(condition.inputs, node.inputs))
-    if test.op is not ops.lt or test.inputs[0] not in condition.inputs[: len(node.types)]:
+    carried = condition.inputs[: len(node.types)]
+    if test.op is not ops.lt or test.inputs[0] not in carried:
         return None
     index = condition.inputs.index(test.inputs[0])
     stepped, (start, limit) = body.outputs[index], (splat(given.get(x, x)) for x in test.inputs)
@@ -91,9 +92,7 @@ def _counted(node: Node) -> tuple[int, bool] | None:
         return None
     if not is_integer(stepped.dtype) or splat(stepped.inputs[1]) != 1 or None in (start, limit):
         return None
-    return max(0, int(limit) - int(start)), test.inputs[1] not in condition.inputs[
-        : len(node.types)
-    ]
+    return max(0, int(limit) - int(start)), test.inputs[1] not in carried
 
 
 @RULES.emits(ops.while_loop)
