@@ -1,6 +1,7 @@
 """Generated C on neural networks: against the runtimes, the core's peak, and on two threads.
 
-Needs the `benchmarks` dependency group. Each part publishes its table into docs/c.md.
+Needs the `benchmarks` dependency group, and `pip install --no-deps pnnx` for ncnn.
+Each part publishes its table into docs/c.md.
 """
 
 import argparse

@@ -10,7 +10,8 @@ from benchmarks import tables
 from conformance.verdicts import Verdict
 
 _PAGE, _MARKER = "support.md", "conformance"
-_HEADER = ("Target", "Cases", "JAX", "Run", "Passed", "Refused", "Wrong", "Failed", "Not passing")
+_OUTCOMES = ("Passed", "Refused", "Wrong", "Failed")
+_HEADER = ("Target", "Cases", "JAX", "Run", *_OUTCOMES, "Whole groups", "Other groups")
 _KEY_COLUMNS = 3
 
 Row = tuple[str, ...]
@@ -21,12 +22,14 @@ def summarise(target: str, cases: str, verdicts: Sequence[tuple[str, Verdict]]) 
     ran = [(group, v.outcome) for group, v in verdicts if v.outcome != "skipped"]
     counts = Counter(outcome for _, outcome in ran)
     lacking = Counter(group for group, outcome in ran if outcome != "passed")
+    sizes = Counter(group for group, _ in ran)
     return (
         *(target, cases, jax.__version__, str(len(ran))),
         # Rounded down, so that 100% means all.
         f"{counts['passed']} ({1000 * counts['passed'] // max(1, len(ran)) / 10}%)",
         *(str(counts[outcome]) for outcome in ("refused", "wrong", "failed")),
-        ", ".join(f"{group} ({count})" for group, count in sorted(lacking.items())),
+        f"{len(sizes) - len(lacking)} of {len(sizes)}",
+        ", ".join(f"{x} ({sizes[x] - lacking[x]} of {sizes[x]})" for x in sorted(lacking)),
     )
 
 
