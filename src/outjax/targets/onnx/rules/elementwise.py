@@ -1,7 +1,7 @@
 """Elementwise ops and activations."""
 
 from outjax import ops
-from outjax.ir import Node, Op
+from outjax.ir import CONSTANT, Node, Op
 from outjax.ir.sizes import estimated_size
 from outjax.ir.types import BOOL, F32, F64, I8, I32, I64, SIGNED, U8, U32, U64, UNSIGNED
 from outjax.passes.analysis import value_range
@@ -35,7 +35,7 @@ def _operands(out: Writer, node: Node) -> list[Node | str]:
     if node.shape[-1:] != (1,) or estimated_size(node.shape) < _FEWEST_SLOWED:
         return list(node.inputs)
     units = (1,) * node.rank
-    return [x if x.rank else out.filled(x, units) for x in node.inputs]
+    return [out.filled(x, units) if x.op is CONSTANT and not x.rank else x for x in node.inputs]
 
 
 def _direct(

@@ -24,6 +24,7 @@ _OPERATORS = {
     ops.logsumexp: "ReduceLogSumExp",
 }
 _MOST_FUSED_SQUARES = 1024  # up to here a node costs more than its loop
+_MOST_COORDINATES = 8
 _is_wide_integer = dtypes(I32, I64)
 
 
@@ -43,9 +44,12 @@ def _sum_of_magnitudes(out: Writer, node: Node) -> str:
 
 
 def _sums_few_squares(node: Node) -> bool:
+    """As for the lengths of a few points."""
     [x] = node.inputs
     is_square = x.op is ops.mul and x.inputs[0] is x.inputs[1] and x.dtype == F32
-    return node.op is ops.reduce_sum and is_square and surely_le(x.size, _MOST_FUSED_SQUARES)
+    is_short = surely_le(x.size, _MOST_COORDINATES * node.size)
+    is_small = is_short and surely_le(x.size, _MOST_FUSED_SQUARES)
+    return node.op is ops.reduce_sum and is_square and is_small
 
 
 def reduce_directly(out: Writer, node: Node, keepdims: int = 1) -> str | None:

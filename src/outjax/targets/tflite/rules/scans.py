@@ -15,6 +15,7 @@ from jax import Array, lax
 from outjax import ops
 from outjax.ir import Dim, Graph, Type, evaluate
 from outjax.ir.sizes import is_static, is_symbolic
+from outjax.passes.analysis import may_be_empty
 from outjax.targets.tflite.rules.table import RULES
 
 Arrays = list[Array]
@@ -66,7 +67,8 @@ def _in_blocks(
     block = _block_length(length, rows)
     if block is None:
         return _loop(step, state, sequences, rows, length, steps)
-    count = (length + block - 1) // block
+    # LiteRT prepares the body of a loop of no steps too, and its update must fit the stack.
+    count = (length + block - (not may_be_empty(length))) // block
     is_exact = not isinstance(steps, jax.Array) and count * block == steps
 
     def cut(sequence: Array) -> Array:
