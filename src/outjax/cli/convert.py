@@ -15,29 +15,57 @@ from outjax.cli.free_sizes import FreeSizes
 from outjax.cli.models import choose_function, inputs_for, model_in
 from outjax.cli.specs import Input, parse_inputs, shape_spec
 from outjax.cli.writing import calibration_samples, export_options, show_report
-from outjax.exporting.conversion import Original, keeping_state, save_conversion
+from outjax.errors import MismatchError, RunError, UnsupportedOpError
+from outjax.exporting.conversion import (
+    Original,
+    is_compared,
+    keeping_state,
+    save_conversion,
+    target_for,
+    with_integer_products,
+)
 from outjax.exporting.program import trace
+from outjax.exporting.report import Report
 from outjax.files.description import ANY_TYPE, Description
 from outjax.files.signature import Signature
 from outjax.loading.arguments import build_outputs
 from outjax.loading.function import LoadedFunction
 from outjax.loading.load import describe, load
+from outjax.loading.quantised import KERNELS, Kernels
 from outjax.targets.registry import choose_format
 
 _OF_TRACING = ("input_names", "output_names", "keep_unused")
 
 
 def run(arguments: argparse.Namespace, console: Console) -> None:
+    path, options = model_in(arguments.model), export_options(arguments)
+    target = target_for(arguments.output, options)
+    stored = describe(path)
+    if arguments.x64:
+        jax.config.update("jax_enable_x64", True)
+    loaded = load(path)
+    is_quantised = loaded._is_quantised or stored.has_grids
+    if is_quantised and is_compared(options) and target.backend:
+        token = KERNELS.set(Kernels(target.backend.arithmetic, stored.has_grids))
+        try:
+            return show_report(_convert(arguments, stored, loaded, True), console)
+        except (MismatchError, RunError, UnsupportedOpError):
+            loaded = load(path)  # and spell its rounding out, which is slower but exact
+        finally:
+            KERNELS.reset(token)
+    return show_report(_convert(arguments, stored, loaded, is_quantised), console)
+
+
+def _convert(
+    arguments: argparse.Namespace, stored: Description, whole: LoadedFunction, is_quantised: bool
+) -> Report:
     path, given = model_in(arguments.model), parse_inputs(arguments.inputs)
     target = choose_format(arguments.output, arguments.format).target.get()
-    stored = describe(path)
     names = list(stored.signatures)
     is_particular = given or arguments.calibration or arguments.function
     if is_particular or len(names) == 1 or not target.holds_several_functions:
         names = [choose_function(stored.signatures, arguments.function)]
-    if arguments.x64:
-        jax.config.update("jax_enable_x64", True)
-    loaded = load(path).signatures
+    loaded = whole.signatures
     names = [name for name in names if name in loaded] or [choose_function(loaded, names[0])]
     signatures = {name: loaded[name]._entries[name].signature for name in names}
     model = replace(stored, signatures=signatures)
@@ -59,6 +87,8 @@ def run(arguments: argparse.Namespace, console: Console) -> None:
                 )
         tracing |= {option: options.pop(option) for option in _OF_TRACING if option in options}
         program = trace(constraints=free.constraints, **tracing)
+        if KERNELS.get() and not stored.has_grids:
+            program = with_integer_products(program)
         is_internal = target.holds_state and not arguments.with_gradient
         is_internal &= not any(
             x.state and not x.state_is_internal for x in stored.signatures.values()
@@ -67,12 +97,20 @@ def run(arguments: argparse.Namespace, console: Console) -> None:
             is_internal = state == "internal"
         program = keeping_state(program, list(signatures.values()), is_internal)
         originals = [
-            _original(path, stored, name, free.inputs[name], examples[name], loaded[name])
+            _original(
+                path,
+                stored,
+                name,
+                free.inputs[name],
+                examples[name],
+                signatures[name],
+                is_quantised,
+            )
             for name in names
         ]
         report = save_conversion(program, originals, arguments.output, **options)
     notes = [*report.notes, *free.notes, *_narrowing(model)]
-    show_report(replace(report, notes=notes), console)
+    return replace(report, notes=notes)
 
 
 def _examples(free: FreeSizes, model: Description) -> dict[str, list[np.ndarray]]:
@@ -94,13 +132,10 @@ def _original(
     name: str,
     inputs: list[Input],
     examples: list[np.ndarray],
-    loaded: LoadedFunction,
+    signature: Signature,
+    is_quantised: bool,
 ) -> Original:
-    is_quantised = loaded._is_quantised or any(
-        word in kind.upper() for kind in stored.operators for word in ("QUANTIZELINEAR", "QLINEAR")
-    )
     shapes = [entry.shape for entry in inputs]
-    signature = loaded._entries[name].signature
     draws = (
         not stored.exported_by_outjax
         and stored.format != "stablehlo"

@@ -2,13 +2,14 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from outjax import ops
 from outjax.errors import MismatchError, RunError
 from outjax.exporting.check import Checker, resized
 from outjax.exporting.program import Program, check_destination
@@ -17,12 +18,14 @@ from outjax.files.description import leaves_of
 from outjax.files.signature import Signature
 from outjax.files.storage import staged
 from outjax.frontend.shapes import other_sizes, smallest_sizes
-from outjax.ir import sizes
-from outjax.ir.types import F64, is_float
+from outjax.ir import Builder, Node, Rewrites, rewrite, sizes
+from outjax.ir.types import F32, F64, is_float
+from outjax.loading.quantised import KERNELS
+from outjax.passes.weights import Quantized
 from outjax.system.isolation import isolated
 from outjax.system.progress import progress
 from outjax.targets.originals import run_original
-from outjax.targets.protocol import Function
+from outjax.targets.protocol import Function, Target
 from outjax.targets.reference import Arrays, compiled
 from outjax.targets.registry import READABLE, choose_format
 from outjax.targets.tolerance import compare, jittered, largest_scale, tolerance_of
@@ -31,6 +34,8 @@ from outjax.targets.tolerance import compare, jittered, largest_scale, tolerance
 _BETWEEN_RUNTIMES = 10
 # Runtimes round quantised activations in different places. This is an RMS, over the spread.
 _QUANTISED_ERROR = 0.05
+# Tokens cannot be nudged to show how far roundings add up, which in a transformer is far.
+_ERROR_ON_TOKENS = 0.2
 _NUDGES = 3
 _LOSSY_OPTIONS = {"precision", "quantize", "calibration", "io_dtype", "max_error"}
 
@@ -65,15 +70,38 @@ class Original:
                 return [error] * len(cases)
 
 
+def target_for(path: Path, options: Mapping[str, Any]) -> Target:
+    format = choose_format(path, options.get("format"))
+    return format.make_target({k: v for k, v in options.items() if k in format.options})
+
+
+def with_integer_products(program: Program) -> Program:
+    """Dense layers whose weights arrived quantised multiply in integers, as the original's did."""
+
+    def rule(b: Builder, node: Node) -> Node | None:
+        weights = Quantized.of(node.inputs[1]) if node.op is ops.linear else None
+        if weights is None or node.dtype != F32:
+            return None
+        x, _, bias = node.inputs
+        return b(ops.quantized_linear, x, *weights.operands(b), bias, bits=weights.bits)
+
+    functions = program._functions
+    return Program([replace(f, imported=rewrite(f.graph, Rewrites(), rule)) for f in functions])
+
+
+def is_compared(options: Mapping[str, Any]) -> bool:
+    """A file that is meant to lose precision is measured against the loaded function instead."""
+    return options["check"] and options.keys().isdisjoint(_LOSSY_OPTIONS)
+
+
 def save_conversion(
     program: Program, originals: Sequence[Original], path: Path, **options: Any
 ) -> Report:
     """`program.save`, with a check against the originals where they can be compared."""
     is_comparable = not any(x.signature.state or x.draws for x in originals)
-    if not options["check"] or options.keys() & _LOSSY_OPTIONS or not is_comparable:
+    if not is_compared(options) or not is_comparable:
         return program.save(path, **options)
-    format = choose_format(path, options.get("format"))
-    target = format.make_target({k: v for k, v in options.items() if k in format.options})
+    target = target_for(path, options)
     check_destination(path, target)
     with staged(path.resolve()) as draft:
         options["check"] = False
@@ -172,18 +200,21 @@ class _Comparison:
         one_step = float(
             not is_float(wanted.dtype) and wanted.dtype.itemsize <= 2 and wanted.dtype != bool
         )
-        return max(_QUANTISED_ERROR * spread, 3 * noise, one_step)
+        ports = self.original.signature.inputs
+        has_tokens = any(port.dtype in ("int32", "int64") and port.shape for port in ports)
+        share = _ERROR_ON_TOKENS if has_tokens and not KERNELS.get() else _QUANTISED_ERROR
+        return max(share * spread, 3 * noise, one_step)
 
     def _noise(self, inputs: Arrays, own: Arrays, expected: Arrays) -> list[float]:
         """How far rounding alone moves each result."""
-        run = compiled(jittered(self.function.graph), [np.zeros((), np.int32), *own])
-        centre, *others = (run(np.int32(seed), *own) for seed in range(_NUDGES + 1))
-        pairs: list[tuple[Arrays, Arrays]] = [(centre, other) for other in others]
         if self.original.is_quantised:
             random = np.random.default_rng(0)
             cases = [[_nudged(x, random) for x in inputs] for _ in range(_NUDGES)]
-            pairs += [(expected, x) for x in self.original.run(cases) if isinstance(x, list)]
-        return [max(_rms(a[n], b[n]) for a, b in pairs) for n in range(len(centre))]
+            others = [expected, *(x for x in self.original.run(cases) if isinstance(x, list))]
+        else:
+            run = compiled(jittered(self.function.graph), [np.zeros((), np.int32), *own])
+            expected, *others = (run(np.int32(seed), *own) for seed in range(_NUDGES + 1))
+        return [max(_rms(other[n], y) for other in others) for n, y in enumerate(expected)]
 
 
 def _nudged(x: np.ndarray, random: np.random.Generator) -> np.ndarray:

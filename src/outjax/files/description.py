@@ -30,6 +30,7 @@ class Description:
     operators: Counter[str]
     weights: dict[str, int]  # the bytes of each stored tensor
     exported_by_outjax: bool
+    has_grids: bool = False  # its activations are quantised with fixed scales
 
 
 def foreign_signature(

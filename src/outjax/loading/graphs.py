@@ -15,7 +15,7 @@ from jax.core import Tracer
 from outjax.errors import OutjaxError, Refusal
 from outjax.files.description import LoadError, check_nesting
 from outjax.loading.obstacles import Obstacle, note_obstacle
-from outjax.loading.quantised import unpacked
+from outjax.loading.quantised import KERNELS, Packed, unpacked
 from outjax.loading.values import (
     NeedsValue,
     Value,
@@ -194,7 +194,8 @@ class Closure:
             raise LoadError(f"a graph takes {len(graph.inputs)} inputs but is given {len(inputs)}")
         scope = {key: self.outer.get(key) for key in graph.free} | dict(graph.constants)
         for key, name in graph.weight_names.items():
-            scope[key] = self.weights.get(name, scope[key])
+            if not (KERNELS.get() and isinstance(scope[key], Packed)):  # which must be known
+                scope[key] = self.weights.get(name, scope[key])
         return scope | dict(zip(graph.inputs, inputs))
 
 

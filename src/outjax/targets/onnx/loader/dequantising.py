@@ -12,7 +12,14 @@ import numpy as np
 from onnx import TensorProto
 
 from outjax.loading.graphs import ALL_OPERANDS, SAME, Graph, Key, Rule, Step
-from outjax.loading.quantised import Packed, dequantize, per_element, snapped, straight_through
+from outjax.loading.quantised import (
+    KERNELS,
+    Packed,
+    dequantize,
+    per_element,
+    snapped,
+    straight_through,
+)
 from outjax.loading.values import Value, blaming, is_float
 from outjax.targets.onnx.loader.quantised import real_type
 from outjax.targets.onnx.loader.quantised_layers import SPELLED_OUT, Derived, Steps
@@ -97,7 +104,9 @@ class _Rewriter:
         if _is(source, "QuantizeLinear", "DynamicQuantizeLinear") and x == source.outputs[0]:
             own = source.outputs[1:] or (*source.inputs, None)[1:3]
             layouts = {"own": _layout(**source.attributes), "layout": _layout(**options)}
-            rule = Rule(functools.partial(_passing_gradients, **layouts), untrained=(2, 3, 4, 5))
+            is_plain = _is(source, "DynamicQuantizeLinear") and (scale, zero) == own
+            function = functools.partial(_passing_gradients, **layouts, is_dynamic=is_plain)
+            rule = Rule(function, untrained=(2, 3, 4, 5))
             return out(rule, exact, source.inputs[0], x, *own, scale)
         if not self._is_per_tensor(scale):
             return exact
@@ -183,9 +192,17 @@ def _packed(x: Value, scale: Value, zero: Value, output_dtype: int = 0, **option
 
 
 def _passing_gradients(
-    exact: Value, x: Value, steps: Value, *parameters: Value, own: Any, layout: Any
+    exact: Value,
+    x: Value,
+    steps: Value,
+    *parameters: Value,
+    own: Any,
+    layout: Any,
+    is_dynamic: bool,
 ) -> Value:
     """`exact` is `x` quantised to `steps`, and then dequantised by a scale that may be another."""
+    if KERNELS.get():  # the new runtime measures such ranges by itself
+        return x if is_dynamic else exact
     own_scale, own_zero, scale = parameters
     ratio = per_element(scale, x, *layout) / per_element(own_scale, x, *own)
     surrogate = snapped(x, steps, own_scale, own_zero, *own) * ratio

@@ -7,8 +7,15 @@ import numpy as np
 from jax import Array, lax
 
 from outjax.loading.graphs import Rule
-from outjax.loading.quantised import dequantize, per_element, saturate
-from outjax.loading.values import Value, canonical, is_float
+from outjax.loading.quantised import (
+    dequantize,
+    dequantize_by_kernel,
+    per_element,
+    quantize_by_kernel,
+    saturate,
+    takes_kernel,
+)
+from outjax.loading.values import Value, canonical, is_float, to_jax
 from outjax.targets.onnx.loader.elementwise import convert
 from outjax.targets.onnx.loader.images import convolve
 from outjax.targets.onnx.loader.reading import dtype_of_code
@@ -19,7 +26,7 @@ def real_type(scale: Value, output_dtype: int) -> np.dtype:
     return canonical(dtype_of_code(output_dtype)) if output_dtype else scale.dtype
 
 
-@RULES.add("DequantizeLinear", "com.microsoft.DequantizeLinear", untrained=(1, 2))
+@RULES.add("DequantizeLinear", "com.microsoft.DequantizeLinear", raw=(1,), untrained=(1, 2))
 def _load_dequantize_linear(
     x: Array,
     scale: Array,
@@ -29,14 +36,17 @@ def _load_dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Array:
-    return dequantize(x, scale, zero, axis, block_size).astype(real_type(scale, output_dtype))
+    dtype = real_type(scale, output_dtype)
+    if takes_kernel(x.dtype, scale):
+        return dequantize_by_kernel(x, scale, zero).astype(dtype)
+    return dequantize(x, to_jax(scale), zero, axis, block_size).astype(dtype)
 
 
 def _rounded(scaled: Array, zero: Value, dtype: Any) -> Array:
     return saturate(jnp.rint(scaled).astype(jnp.float32) + zero, dtype)
 
 
-@RULES.add("QuantizeLinear", "com.microsoft.QuantizeLinear", untrained=(1, 2))
+@RULES.add("QuantizeLinear", "com.microsoft.QuantizeLinear", raw=(1,), untrained=(1, 2))
 def _load_quantize_linear(
     x: Array,
     scale: Array,
@@ -50,6 +60,9 @@ def _load_quantize_linear(
 ) -> Array:
     dtype = dtype_of_code(output_dtype) if output_dtype else np.dtype(np.uint8)
     dtype = dtype if zero is None else zero.dtype
+    if takes_kernel(dtype, scale):
+        return quantize_by_kernel(x, scale, zero, dtype)
+    scale = to_jax(scale)
     working = canonical(dtype_of_code(precision)) if precision else scale.dtype
     working = working if working.itemsize > 1 and is_float(working) else jnp.float32
     scaled = x.astype(working) / per_element(scale.astype(working), x, axis, block_size)

@@ -208,6 +208,6 @@ def describe_onnx(path: Path) -> Description:
         held = node.attribute[0].t if node.op_type == "Constant" and node.attribute else None
         if held is not None and node.output and math.prod(held.dims) > 1:
             weights[node.output[0]] = _bytes_of(held)
-    return Description(
-        "onnx", {name: signature}, Counter(map(operator_name, nodes)), weights, is_ours
-    )
+    has_grids = any(node.op_type.startswith(("QuantizeLinear", "QLinear")) for node in nodes)
+    operators = Counter(map(operator_name, nodes))
+    return Description("onnx", {name: signature}, operators, weights, is_ours, has_grids)

@@ -9,7 +9,16 @@ import numpy as np
 from jax import Array
 
 from outjax.errors import UnsupportedOpError
-from outjax.loading.quantised import Packed, dequantize, saturate, snapped, unpacked
+from outjax.loading.quantised import (
+    Packed,
+    dequantize,
+    dequantize_by_kernel,
+    quantize_by_kernel,
+    saturate,
+    snapped,
+    takes_kernel,
+    unpacked,
+)
 from outjax.loading.values import Value
 from outjax.loading.weights import is_replaceable
 from outjax.targets.tflite.loader.reading import dtype_of_code, items, schema
@@ -23,9 +32,13 @@ class Grid(NamedTuple):
     dtype: np.dtype
 
     def encode(self, x: Array) -> Array:
+        if takes_kernel(self.dtype, np.float32(self.scale)):
+            return quantize_by_kernel(x, np.float32(self.scale), np.int32(self.zero), self.dtype)
         return saturate(jax.lax.round(x / np.float32(self.scale)) + self.zero, self.dtype)
 
     def decode(self, x: Array) -> Array:
+        if takes_kernel(self.dtype, np.float32(self.scale)):
+            return dequantize_by_kernel(x, np.float32(self.scale), np.int32(self.zero))
         return dequantize(x, np.float32(self.scale), np.float32(self.zero))
 
     def snap(self, x: Array) -> Array:

@@ -170,6 +170,11 @@ def describe_tflite(path: Path) -> Description:
         weights: Counter[str] = Counter()
         for index, name in names.items():
             weights[name] += file.buffer(index).size
+        has_grids = any(
+            t.quantization and items(t.quantization.scale) and not file.buffer(t.buffer).size
+            for graph in subgraphs
+            for t in items(graph.tensors)
+        )
     signatures = entry_points({name: entry.signature for name, entry in functions.items()})
     is_ours = all(entry.is_ours for entry in functions.values())
-    return Description("tflite", signatures, Counter(operators), dict(+weights), is_ours)
+    return Description("tflite", signatures, Counter(operators), dict(+weights), is_ours, has_grids)

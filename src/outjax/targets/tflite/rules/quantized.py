@@ -47,6 +47,12 @@ _COMPUTE = {
     *("ADD", "SUB", "MUL", "SQUARE", "BATCH_MATMUL", "MEAN", "SUM", "SOFTMAX", "LOG_SOFTMAX"),
     *("RELU", "RELU6", "LEAKY_RELU", "HARD_SWISH", "ELU", "GELU", "LOGISTIC", "TANH"),
 }
+# The kernels of these give their results on one grid only.
+_FIXED = {
+    **dict.fromkeys(("SOFTMAX", "LOGISTIC"), Scaling.of(1 / 256, -128)),
+    "TANH": Scaling.of(1 / 128, 0),
+    "LOG_SOFTMAX": Scaling.of(1 / 16, 127),
+}
 
 
 def _scaling(node: Node) -> Scaling:
@@ -108,6 +114,8 @@ def _weighted(out: Writer, operator: Operator, wanted: Scaling | None) -> Tensor
     weights = decoding.operands[0] if decoding and decoding.name == "DEQUANTIZE" else None
     if not (x and x.scaling and weights and weights.scaling and weights.data):
         return None
+    if weights.scaling.zero_point:  # which the kernels would take for 0
+        return None
     inputs[first], inputs[1] = x, weights
     if (bias := inputs[last]) and bias.data:
         scales = weights.scaling.scales.array * x.scaling.scales.array
@@ -132,7 +140,7 @@ def _integers(out: Writer, x: Tensor, wanted: Scaling | None) -> Tensor | None:
         return _moved(out, operator, wanted)
     if wanted and operator.name in _WEIGHTED:
         return _weighted(out, operator, wanted)
-    if wanted and operator.name in _COMPUTE:
+    if wanted and operator.name in _COMPUTE and _FIXED.get(operator.name, wanted) == wanted:
         return _again(out, operator, [_integers(out, y, None) for y in operator.operands], wanted)
     return None
 
@@ -150,7 +158,12 @@ def _has_scaling(node: Node) -> bool:
 
 @RULES.emits(ops.dequantize, when=requires("a quantised activation", _has_scaling))
 def _emit_dequantize(out: Writer, node: Node) -> Tensor:
-    return out.builtin("DEQUANTIZE", node.inputs[:1], node.type)
+    x, scaling = out.tensor(node.inputs[0]), _scaling(node)
+    if x.scaling == scaling:
+        return out.builtin("DEQUANTIZE", [x], node.type)
+    # The builtin takes its scale from its operand, and a loaded model's integers may have none.
+    steps = out.elementwise("SUB", out.builtin("CAST", [x], node.type), scaling.zero_point)
+    return out.elementwise("MUL", steps, scaling.scales.array.item())
 
 
 @RULES.emits(ops.dequantize, when=requires("constant weights", Quantized.of))
