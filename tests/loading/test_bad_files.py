@@ -43,6 +43,9 @@ def test_files_that_hold_no_model(tmp_path, ending, read):
         (b"", "empty"),
         (POINTER, "Git LFS pointer"),
         (b"<!DOCTYPE html>", "web page"),
+        (b"\xef\xbb\xbf\r\n<html>", "web page"),
+        (b"\x14\0\0\0ORTM", "ONNX Runtime's own format"),
+        (b'\x40\0\0\0\0\0\0\0{"w": {}}', "safetensors"),
         (b"\x80\x04some pickle.", "not (an ONNX|a TFLite)"),
     ]:
         path.write_bytes(contents)

@@ -11,7 +11,7 @@ from jax import export, lax
 import outjax
 from outjax.cli import main
 from outjax.errors import UnsupportedOpError, UsageError
-from outjax.loading.load import describe
+from outjax.loading.load import _format_of, describe
 from tests.loading.test_bad_files import assert_refused
 from tests.support import assert_exports, assert_same, normal
 
@@ -151,6 +151,15 @@ def test_an_operation_that_has_no_rule(tmp_path):
     assert_refused(write(tmp_path, function), "lacks: lapack_sgeev_ffi")
     with pytest.raises(UnsupportedOpError, match=r"(?s)lapack_sgeev_ffi.*test_stablehlo.py"):
         outjax.export(lambda x: function.call(x).real, W, tmp_path / "new.onnx")
+
+
+def test_an_artifact_can_start_with_any_offset(tmp_path):
+    path = write(tmp_path, exported(jnp.sin, X))
+    whole = path.read_bytes()
+    for offset in range(whole[0], 256, 4):  # 60 is "<"
+        path.write_bytes(bytes([offset]) + bytes(3 + offset - whole[0]) + whole[4:])
+        assert _format_of(path) == "stablehlo"
+    assert_same(outjax.load(path)(X), np.sin(X))
 
 
 def test_damaged_artifacts(tmp_path):

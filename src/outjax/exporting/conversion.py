@@ -207,6 +207,7 @@ class _Comparison:
 
     def _noise(self, inputs: Arrays, own: Arrays, expected: Arrays) -> list[float]:
         """How far rounding alone moves each result."""
+        others: Sequence[Arrays]
         if self.original.is_quantised:
             random = np.random.default_rng(0)
             cases = [[_nudged(x, random) for x in inputs] for _ in range(_NUDGES)]

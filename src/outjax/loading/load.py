@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,14 +14,18 @@ from outjax.targets.registry import READABLE, Format, Lazy
 if TYPE_CHECKING:
     from outjax.loading.function import LoadedFunction
 
+# Each is long enough that no model starts with it. A flatbuffer's first byte can be any character.
 _OTHER_FILES = {
     LFS_POINTER: "a Git LFS pointer, not the model. Fetch it with `git lfs pull`",
-    b"PK\x03\x04": "a zip archive, such as a PyTorch or Keras checkpoint, not ONNX or TFLite",
-    b"\x1f\x8b": "compressed with gzip. Unpack it first",
-    b"\x89HDF": "an HDF5 file, not ONNX or TFLite",
-    b"ML\xefR": "a bare MLIR module. Give the result of `Exported.serialize()`, which has more",
-    b"GGUF": "a GGUF file, not ONNX or TFLite",
-    b"<": "a web page or XML, not a model. Download the raw file",
+    rb"PK\x03\x04": "a zip archive, such as a PyTorch or Keras checkpoint, not ONNX or TFLite",
+    rb"\x1f\x8b": "compressed with gzip. Unpack it first",
+    rb"\x89HDF": "an HDF5 file, not ONNX or TFLite",
+    rb"ML\xefR": "a bare MLIR module. Give the result of `Exported.serialize()`, which has more",
+    rb"GGUF": "a GGUF file, not ONNX or TFLite",
+    rb"..\0\0ORTM": "in ONNX Runtime's own format. Give the .onnx file that it was made from",
+    rb"..\0\0ET\d\d": "an ExecuTorch program, not ONNX or TFLite",
+    rb'....\0\0\0\0\{"': "a safetensors file, which holds weights but no graph",
+    rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z]": "a web page or XML, not a model. Download the raw file",
 }
 
 
@@ -64,7 +69,7 @@ def _format_of(path: Path) -> str:
     if head[4:8] == b"TFL3":
         return "tflite"
     for magic, kind in _OTHER_FILES.items():
-        if head.startswith(magic):
+        if re.match(magic, head, re.DOTALL):
             raise LoadError(f"it is {kind}")
     if path.suffix.lower() == ".tflite":
         raise LoadError("it is not a TFLite file: it lacks the identifier TFL3")
