@@ -39,6 +39,16 @@ def old_runtimes() -> Path:
     return _installed("old-runtimes", "3.11", [])
 
 
+def packaged_models() -> Path:
+    """Packages that hold trained models. These wheels are for Python 3.11."""
+    return _installed("real-files", "3.11", ["--no-deps"])
+
+
+def scikit_learn() -> Path:
+    """With its exporter, to go last on `sys.path`."""
+    return _installed("scikit-learn", "{}.{}".format(*sys.version_info), ["--no-deps"])
+
+
 def old_python() -> str | None:
     found = (sys.executable, shutil.which("python3.11"), "/usr/bin/python3.11")
     test = "import sys; sys.exit(sys.version_info[:2] != (3, 11))"
