@@ -38,7 +38,7 @@ _FACTORISATIONS = {
     "svd": 0.8,
 }
 # For each element, on top of that.
-_ITERATIVE = {"eigh": 70, "svd": 100}
+_PER_ELEMENT = {"qr": 25, "eigh": 70, "svd": 100}
 _LAPACK_CALL = 1_000
 _READS_A_PART = ("gather", "dynamic_slice", "slice", "reshape", "squeeze", "transpose")
 
@@ -88,7 +88,7 @@ def _nanoseconds(eqn: Any, threads: float) -> float:
     if name in _FACTORISATIONS:
         *batch, rows, columns = eqn.invars[0].aval.shape
         products = _size(eqn.outvars[0]) if name == "triangular_solve" else _size(eqn.invars[0])
-        steps = 30 * min(rows, columns) * math.prod(batch) + _ITERATIVE.get(name, 3) * products
+        steps = 30 * min(rows, columns) * math.prod(batch) + _PER_ELEMENT.get(name, 3) * products
         return _LAPACK_CALL + steps + _FACTORISATIONS[name] * products * min(rows, columns)
     if name in ("sort", "fft"):
         length = eqn.invars[0].aval.shape[eqn.params.get("dimension", -1)]

@@ -4,10 +4,12 @@ import functools
 from typing import NamedTuple
 
 from outjax.codegen.loops.ir import Block, Call, For, Function, If, Program, Value, While, walk
+from outjax.ir.sizes import is_static
 
 # Of a loop whose length only the run can know.
 GUESSED_TRIPS = 10
 _NANOSECONDS = 0.12  # for an instruction of up to 32 bytes, with several in flight
+_CACHED_BYTES, _BYTES_A_NANOSECOND = 1 << 17, 50
 _SLOW = {"library": 80, "div": 8, "rem": 16, "sqrt": 8}
 _FREE = ("advance", "scale", "bitcast", "remask", "splat")
 
@@ -47,4 +49,7 @@ def cost_of(program: Program) -> Cost:
 
     statements = [s for function in program.functions() for s in walk(function.body)]
     is_bounded = not any(type(s) is While for s in statements)
-    return Cost(len(statements), called(program.main) * _NANOSECONDS, is_bounded)
+    buffers = [*program.inputs, *program.outputs, *program.weights(), *program.offsets]
+    fetched = sum(x.nbytes for x in buffers if is_static([x.size]) and x.nbytes > _CACHED_BYTES)
+    nanoseconds = called(program.main) * _NANOSECONDS + fetched / _BYTES_A_NANOSECOND
+    return Cost(len(statements), nanoseconds, is_bounded)
