@@ -169,3 +169,18 @@ def test_long_running_sums(reverse):
         return [op(x, x.ndim - 1, reverse) for x in xs for op in (lax.cumsum, lax.cummax)]
 
     assert_native(fn, np.abs(normal(5003)), (normal(2, 1500) * 1e8).astype(np.int32))
+
+
+def test_rows_are_swapped_in_place():
+    def fn(x, pairs):
+        def swap(x, pair):
+            i, j = pair
+            return x.at[i].set(x[j]).at[j].set(x[i]), None
+
+        return lax.scan(swap, x, pairs)[0]
+
+    args = normal(30, 30), np.random.default_rng(0).integers(0, 30, (40, 2), np.int32)
+    [loop] = (step for step in plan_of(fn, *args).steps if isinstance(step, kernels.Repeat))
+    stored = [x.target.shape for x in kernels.walk([loop]) if isinstance(x, kernels.Kernel)]
+    assert (30, 30) not in stored
+    assert_native(fn, *args)

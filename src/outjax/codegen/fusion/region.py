@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from outjax import ops
 from outjax.codegen import arrays
 from outjax.codegen.arrays import Array, Counter, Expr, Layout, View
 from outjax.codegen.kernels import Map, Step
@@ -20,6 +21,8 @@ _DEEPEST_EXPR = 40
 _HEAVIEST_EXPR = 300
 # Copying one of these is cheaper than finding out who still reads it.
 _SMALL = 4
+_UPDATES = (ops.dynamic_update_slice, ops.scatter_rows)
+_SLICES = (ops.strided_slice, ops.dynamic_slice, ops.lookup)
 
 
 def _shared_between_loops(graph: Graph) -> set[Node]:
@@ -36,6 +39,22 @@ def _shared_between_loops(graph: Graph) -> set[Node]:
         for operand in node.inputs:
             readers[operand] |= readers[node] if fused else {node}
     return {node for node in shared if graph.uses[node] > 1}
+
+
+def _reads_before_updates(graph: Graph) -> list[Node]:
+    """The nodes, with slices taken before their array is updated, so that it can be in place."""
+    if not any(node.op in _UPDATES for node in graph.nodes):
+        return graph.nodes
+    last_update = dict.fromkeys(graph.inputs, -1)  # the place of the last that each depends on
+    for n, node in enumerate(graph.nodes):
+        earlier = max((last_update[x] for x in node.inputs), default=-1)
+        last_update[node] = n if node.op in _UPDATES else earlier
+    order: list[Node] = []
+    for n, node in enumerate(graph.nodes):
+        others = graph.readers[node.inputs[0]] if node.op in _UPDATES else ()
+        order += [x for x in others if x.op in _SLICES and last_update[x] < n]
+        order.append(node)
+    return Graph(graph.inputs, order).nodes
 
 
 @dataclass
@@ -68,7 +87,7 @@ class Region:
         self.graph, unread = graph, graph.uses.copy()
         self._live = {x: array for x, array in zip(graph.inputs, arguments) if unread[x]}
         shared = _shared_between_loops(graph)
-        for node in graph.nodes:
+        for node in _reads_before_updates(graph):
             operands = [self._live[x] for x in node.inputs]
             for x in set(node.inputs):
                 unread[x] -= 1

@@ -140,7 +140,7 @@ def real_dft(x: Array) -> Parts:
 
 
 def _along(axes: range, re: Array, im: Array) -> Parts:
-    for axis in axes:
+    for axis in reversed(axes):  # the contiguous one first
         parts = complex_dft(jnp.moveaxis(re, axis, -1), jnp.moveaxis(im, axis, -1))
         re, im = (jnp.moveaxis(x, -1, axis) for x in parts)
     return re, im
