@@ -45,15 +45,16 @@ typedef float vector __attribute__((vector_size(4 * LANES)));
 volatile vector sink;
 int operations(void) {
     const vector half = sink * 0 + 0.5f;
-    EACH(START) for (int n = 0; n < 1000000; n++) { EACH(STEP) } EACH(KEEP)
+#pragma omp parallel
+    { EACH(START) for (int n = 0; n < 1000000; n++) { EACH(STEP) } EACH(KEEP) }
     return 1000000 * 12 * 2 * LANES;
 }
 """
 
 
-def peak_call(folder):
+def peak_call(folder, flags=()):
     (folder / "peak.c").write_text(_PEAK)
-    runner.build(folder / "peak.c", folder / "peak.so", ["-ffp-contract=fast"])
+    runner.build(folder / "peak.c", folder / "peak.so", ["-ffp-contract=fast", *flags])
     return ctypes.CDLL(folder / "peak.so").operations
 
 
@@ -175,20 +176,26 @@ def kernels():
 
 
 def threads():
-    gains = []
+    gains, ceilings = [], []
     for name, build in networks.WORKLOADS.items():
         fn, args = build()
         with tempfile.TemporaryDirectory() as folder:
             call, _, facts = in_c(
                 outjax.trace(fn, args), Path(folder, "model.c"), args, ["-fopenmp"]
             )
+            peak = peak_call(Path(folder), ["-fopenmp"])
 
-        def on(count, call=call, library=facts["library"]):
+        def on(count, call, library=facts["library"]):
             return lambda: (library.omp_set_num_threads(count), call())
 
-        seconds = time_in_turn({1: on(1), 2: on(2)}, batch_seconds=0.1)
-        gains.append(f"{seconds[1] / seconds[2]:.2f}× on {name}")
-    return f"Two threads gain {', '.join(gains)}."
+        calls = [on(count, f) for f in (call, peak) for count in (1, 2)]
+        seconds = time_in_turn(dict(enumerate(calls)), batch_seconds=0.1)
+        gains.append(f"{seconds[0] / seconds[1]:.2f}× on {name}")
+        ceilings.append(2 * seconds[2] / seconds[3])
+    return (
+        f"Two threads gain {', '.join(gains)}; and {statistics.median(ceilings):.2f}× on the loop"
+        " of multiply-adds."
+    )
 
 
 PARTS = {
