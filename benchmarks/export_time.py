@@ -109,6 +109,7 @@ def scaling(folder):
 
 
 if __name__ == "__main__":
+    parts = {"first_export": first_export, "scaling": scaling}
     with tempfile.TemporaryDirectory() as scratch:
-        publish(PAGE, "first_export", first_export(Path(scratch)))
-        publish(PAGE, "scaling", scaling(Path(scratch)))
+        for name in sys.argv[1:] or parts:
+            publish(PAGE, name, parts[name](Path(scratch)))

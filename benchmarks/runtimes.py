@@ -130,8 +130,8 @@ def speed_table(trials, format):
     if ratios := speedups(trials, format).values():
         parts.append(
             f"Over the {len(ratios)} workloads that both export correctly, the geometric mean"
-            f" speed-up is **{times(statistics.geometric_mean(ratios))}** and the least is"
-            f" {times(min(ratios))}."
+            f" speed-up is **{times(statistics.geometric_mean(ratios))}**, the median"
+            f" {times(statistics.median(ratios))} and the least {times(min(ratios))}."
         )
     if loads := [trial.loads[format] for trial in trials if format in trial.loads]:
         parts.append(

@@ -54,5 +54,5 @@ def test_publishing_replaces_only_its_own_rows(tmp_path, monkeypatch):
             [support_table.summarise(target, "core", [("fft", Verdict(outcome))])]
         )
     onnx, tflite = page.read_text().splitlines()[3:-1]
-    assert onnx.endswith("| 1 (100.0%) | 0 | 0 | 0 |  |")
-    assert tflite.endswith("| 0 (0.0%) | 1 | 0 | 0 | fft (1) |")
+    assert onnx.endswith("| 1 (100.0%) | 0 | 0 | 0 | 1 of 1 |  |")
+    assert tflite.endswith("| 0 (0.0%) | 1 | 0 | 0 | 0 of 1 | fft (0 of 1) |")

@@ -44,7 +44,7 @@ _CONDITIONS = {
     machines.NEON: "defined(__aarch64__)",
     machines.SSE2: "defined(__SSE2__) && defined(__x86_64__)",
 }
-_BYTES_AN_INSTRUCTION = 6
+_CODE_BYTES = {True: 7, False: 10}  # for an instruction, by whether it is tuned for size
 _LEAST_WIDE_WORK = 1 << 12  # of some kernel, for AVX-512 to be worth its own copy of the code
 
 
@@ -118,8 +118,9 @@ class CTarget(Target):
         scratch = max(sizes.compute(x.scratch_bytes, x.function.example_sizes()) for x in entries)
         at_sizes = " at the examples' sizes" * any(entry.sizes for entry in entries)
         instructions = sum(cost_of(program).instructions for program in variants[0].programs)
+        code_bytes = instructions * _CODE_BYTES[variants[0].machine.for_size]
         notes = [
-            f"Code about {round(instructions * _BYTES_AN_INSTRUCTION, -2)} bytes,"
+            f"Code about {round(code_bytes, -2)} bytes,"
             f" weights {weights.nbytes} bytes, scratch {scratch} bytes{at_sizes}."
         ]
         notes += [f"The weights are in {weights.file}; build in that folder."] * bool(weights.file)
