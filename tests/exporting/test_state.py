@@ -72,6 +72,11 @@ def nnx_under_its_jit():
 
 
 @model
+def nnx_cached_partial():
+    return nnx.cached_partial(nnx.jit(lambda model, x: model(x)), Smoother()), (), Smoother()
+
+
+@model
 def nnx_as_an_argument():
     return (lambda x, model: model(x)), (Smoother(),), Smoother()
 
@@ -162,6 +167,16 @@ def linen_bound():
 @model
 def linen_written_back():
     return linen_cache()[2], (), linen_cache()[2]
+
+
+@model
+def returned_dict():
+    state = {"total": jnp.ones((2, 3))}
+
+    def fn(x):
+        return jnp.tanh(state["total"] + x), {"total": state["total"] + x}
+
+    return fn, (), equinox_rebinding()[2]
 
 
 class Total(eqx.Module):
@@ -259,6 +274,26 @@ def test_state_crosses_as_ports_and_the_model_stays_as_it_was(name, path):
         assert_same((y, z), (expected, expected))
     outjax.export(fn, (X, *more), path, state="ports", check=False)
     assert path.read_bytes() == first_bytes
+
+
+@pytest.mark.parametrize("is_returned", [True, False])
+def test_running_statistics_are_state_though_no_result_reads_them(is_returned, path):
+    norm = nn.BatchNorm(use_running_average=False, momentum=0.5)
+    variables = norm.init(jax.random.key(0), X)
+    apply = functools.partial(norm.apply, variables, mutable=True)
+
+    def step(x):
+        y, new = apply(x)
+        variables.update(new)
+        return y
+
+    outjax.export(apply if is_returned else step, X, path, state="ports", check=False)
+    loaded = outjax.load(path)
+    state = loaded.initial_state
+    assert list(state) == ["variables_batch_stats_mean", "variables_batch_stats_var"]
+    for x in CHUNKS[:2]:
+        y, state = loaded(x, state)
+        assert_same((y, state), (step(x), variables["batch_stats"]))
 
 
 def test_state_follows_the_users_ports_in_one_order(path):

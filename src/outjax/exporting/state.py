@@ -32,7 +32,7 @@ def find_state(model: Model, tracers: Sequence[Tracer], is_allowed: bool) -> lis
     if not candidates:
         return []
     graphs = [simplify(tracer.trace(model, candidates).graph) for tracer in tracers]
-    changed = _changed(candidates, graphs)
+    changed = _changed(candidates, graphs, is_allowed)
     state = sorted(changed, key=lambda variable: joined(variable.name))
     if state and not is_allowed:
         names = ", ".join(variable.name for variable in state[:_MOST_NAMED])
@@ -77,8 +77,13 @@ def _retyped(variable: Variable, old: Leaf, new: Leaf) -> str:
     return reason
 
 
-def _changed(candidates: Sequence[Variable], graphs: Sequence[Graph]) -> dict[Variable, Node]:
-    """With a new value of each. One that is not declared counts only if something reads it."""
+def _changed(
+    candidates: Sequence[Variable], graphs: Sequence[Graph], keeps_tallies: bool
+) -> dict[Variable, Node]:
+    """With a new value of each. One that is not declared counts only if something reads it.
+
+    A tally, such as a running mean, is read only for its own next value.
+    """
     count = len(candidates)
     changed = {
         variable: new
@@ -87,6 +92,11 @@ def _changed(candidates: Sequence[Variable], graphs: Sequence[Graph]) -> dict[Va
         if new is not old
     }
     live = {variable for variable in changed if variable.is_declared}
+    for graph in graphs if keeps_tallies else ():
+        for variable, old, new in zip(candidates, graph.inputs[-count:], graph.outputs[-count:]):
+            is_open = variable.is_users_array and variable not in live and new is not old
+            if is_open and Graph(graph.inputs, [new]).uses[old]:
+                live.add(variable)
     while True:
         before = len(live)
         for graph in graphs:

@@ -34,6 +34,12 @@ class Variable:
     leaf: int = 0
     ref: Any = None
 
+    @property
+    def is_users_array(self) -> bool:
+        """Whether it lies outside any library's objects, and is no mere count in Python."""
+        is_outside = self.place is not None and not self.place.holder.in_model
+        return is_outside and not isinstance(self.initial, _NUMBERS)
+
     def leaf_type(self) -> Leaf:
         return Leaf.of(self.initial, f"The variable {self.name}")
 
@@ -47,6 +53,7 @@ class Model:
     variables: dict[Any, Variable] = field(default_factory=dict)  # all that a call has assigned
     # Places given arrays that cannot be state, with the reason. They matter only if read.
     misfits: dict[str, str] = field(default_factory=dict)
+    returned: set[Holder] = field(default_factory=set)  # those whose next entries are a result
 
     @classmethod
     def behind(cls, roots: Iterable[tuple[Any, Path]], has_state: bool) -> "Model":
@@ -77,6 +84,7 @@ class Model:
                     result, updates = write_back(result, self.reach.dicts)
                     for holder, entries in updates.items():
                         update(holder, entries)
+                        self.returned.add(holder)
                 return result, [_leaves_at(variable.place)[variable.leaf] for variable in held]
 
         # A trace that JAX has cached would hold the variables' old values as constants.
@@ -166,6 +174,7 @@ class Model:
                 )
             if isinstance(before, _ARRAYS):
                 is_declared = holder.in_model and not libraries.only_counts_draws(owner)
+                is_declared |= holder in self.returned
                 name = self._distinct(name)
                 self.variables[place, index] = Variable(name, before, is_declared, place, index)
             else:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from outjax.frontend.boundary import parameter_names
 from outjax.frontend.sources import is_users
 from outjax.frontend.state import libraries
 
@@ -190,8 +191,10 @@ class Reach:
             self._follow(value.__self__, path)
             self._follow(value.__func__, path)
         elif issubclass(kind, functools.partial):
-            for part in (value.func, value.args, value.keywords):
-                self._follow(part, path)
+            self._follow(value.func, path)
+            for name, argument in zip(parameter_names(value.func), value.args):
+                self._follow(argument, (*path, name))
+            self._follow(value.keywords, path)
         elif issubclass(kind, type):
             self._visit_class(value)
         elif (
@@ -227,6 +230,8 @@ class Reach:
             for value in access[0]().values():
                 if callable(value):
                     self._follow(value, ())
+                elif type(value) is tuple:  # the arguments of `nnx.cached_partial`
+                    self._follow(tuple(filter(libraries.is_model_part, value)), ("args",))
             return
         fresh = {name: (contents, x) for name, x in cells.items() if self._is_new(id(x), x)}
         self._hold(_of_descriptors(fresh), (), None)

@@ -43,6 +43,8 @@ def write_back(result: Any, dicts: Sequence[Holder]) -> tuple[Any, dict[Holder, 
             updates[holder] = new
         else:
             rest[name] = collection
+    if not updates and (holder := _origin(None, collections, dicts)) and collections:
+        updates, rest = {holder: collections}, {}  # it is one collection, not a dict of them
     if not updates:
         return result, {}
     others += [rest] if rest else []
