@@ -68,6 +68,17 @@ def test_the_error_of_a_layer_is_its_real_cause(keras, path):
         outjax.export(Strict(), A, path)
 
 
+def test_on_another_back_end_the_error_says_which_to_choose(keras, path, monkeypatch):
+    class Foreign(keras.layers.Layer):
+        def call(self, x):
+            return np.asarray(x)  # as TensorFlow and PyTorch begin
+
+    layer = Foreign()
+    monkeypatch.setattr(keras.backend, "backend", lambda: "torch")
+    with pytest.raises(TraceError, match=r"(?s)Keras runs on torch.*KERAS_BACKEND=jax"):
+        outjax.export(layer, A, path)
+
+
 def test_a_layer_without_weights_yet_is_refused_and_left_so(keras, path):
     layer = keras.layers.Dense(2, name="head")
     with pytest.raises(TraceError, match="head is not built"):

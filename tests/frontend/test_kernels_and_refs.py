@@ -59,6 +59,18 @@ def test_a_kernel_without_a_grid_is_only_its_body(exported):
     assert "Loop" not in report.operators
 
 
+def test_a_kernel_that_copies_into_memory_of_its_own(exported):
+    def kernel(x, out):
+        def body(copy, semaphore):
+            pltpu.async_copy(x, copy, semaphore).wait()
+            out[...] = copy[...] + 1
+
+        pl.run_scoped(body, pltpu.VMEM(X.shape, X.dtype), pltpu.SemaphoreType.DMA)
+
+    fn = pl.pallas_call(kernel, LIKE_X, in_specs=[pl.BlockSpec(memory_space=pl.ANY)])
+    assert_same(exported(fn, X)[0], X + 1)
+
+
 def test_a_ref_that_is_read_is_a_weight_or_an_input(exported):
     ref = jax.new_ref(W)
     assert_same(exported(jax.jit(lambda x: x @ ref[...] + ref[0]), X)[0], X @ W + W[0])

@@ -3,6 +3,7 @@
 import string
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -12,6 +13,7 @@ from outjax.frontend.importer import Importer, expand, rule
 from outjax.ir import CONSTANT, Node, Op, Trait
 from outjax.ir.types import BOOL, F32, F64, I32, I64, is_complex, is_float, is_integer
 from outjax.ops.declare import PRIMITIVE_OPS
+from outjax.ops.definitions.float_formats import unpack_fields
 
 _MOST_FOLDED = 32
 
@@ -35,6 +37,8 @@ def _import_convert_element_type(b: Importer, x: Node, **_: Any) -> Node:
 @rule("bitcast_convert_type")
 def _import_bitcast_convert_type(b: Importer, x: Node, **params: Any) -> Node:
     [result] = b.results
+    if jax.dtypes.itemsize_bits(result.dtype) < 8 <= jax.dtypes.itemsize_bits(x.dtype):
+        return expand(b, unpack_fields, x, dtype=result.dtype)[0]  # now, while weights fold
     if x.shape != result.shape:
         op = PRIMITIVE_OPS["bitcast_convert_type"]
         return b.make(op, [x], {"new_dtype": result.dtype}, result)

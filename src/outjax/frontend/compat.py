@@ -49,8 +49,16 @@ def without_refs(jaxpr: Any) -> Any:
     has_refs = any(eqn.primitive.name in ("new_ref", "empty_ref") for eqn in inner.eqns)
     if inner.is_high and (has_refs or any(var.aval.is_high for var in values)):
         return without_refs(private.lower_jaxpr(jaxpr))
-    if not has_refs:
-        return jaxpr
+    return discharged(jaxpr) if has_refs else jaxpr
+
+
+def closed(jaxpr: Any) -> Any:
+    """Of a jaxpr without constants."""
+    return jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else core.ClosedJaxpr(jaxpr, ())
+
+
+def discharged(jaxpr: Any) -> Any:
+    """With arrays for its refs. The last values of those that it takes follow its results."""
     try:
         return private.discharge_state(jaxpr)
     except TypeError:  # older releases take and give open jaxprs

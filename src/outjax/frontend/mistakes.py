@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import sys
 import traceback
 from collections.abc import Iterator
 
@@ -35,6 +36,15 @@ def root_cause(error: BaseException) -> BaseException:
     while getattr(error, "_keras_call_info_injected", False) and error.__context__:
         error = error.__context__
     return error
+
+
+def _other_keras_backend(error: BaseException) -> str | None:
+    """Keras's back end, if that is not JAX and Keras was not called through TensorFlow."""
+    frames = traceback.walk_tb(error.__traceback__)
+    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames]
+    first = next((name for name in packages if name in ("keras", "tensorflow")), None)
+    backend = sys.modules["keras"].backend.backend() if first == "keras" else "jax"
+    return None if backend == "jax" else backend
 
 
 def undecided_size(op: str, error: Exception) -> Refusal:
@@ -109,6 +119,9 @@ def explained(source: Source | None = None) -> Iterator[None]:
         raise
     except Exception as error:
         cause, remedy = _explain(root := root_cause(error))
-        if root is not error and (layer := re.search(r"calling (\w+)", first_line(error))):
+        if backend := _other_keras_backend(error):
+            cause = f"Keras runs on {backend} here, which JAX cannot trace."
+            remedy = "Set KERAS_BACKEND=jax before importing Keras."
+        elif root is not error and (layer := re.search(r"calling (\w+)", first_line(error))):
             cause = f"In the Keras layer {layer[1]}: {cause}"
         raise TraceError(Problem(cause, source_of_error(error) or source, remedy)) from error

@@ -3,14 +3,27 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from outjax.frontend import private
+from outjax.errors import Refusal
+from outjax.frontend import compat, private
 
 
 def _call(*arrays: Array, interpret: Any, **params: Any) -> list[Array]:
     return private.interpret_pallas(*arrays, **params)
+
+
+def _run_scoped(*arrays: Array, jaxpr: Any, collective_axes: Any, **_: Any) -> list[Array]:
+    """The jaxpr closes over the arrays, and takes refs to scratch memory."""
+    if collective_axes:
+        raise Refusal("run_scoped shares its memory between threads, which a file does not have.")
+    body, consts = compat.open_jaxpr(compat.discharged(compat.closed(private.lift_consts(jaxpr))))
+    scratch = [
+        private.uninitialized(x.aval.shape, x.aval.dtype) for x in body.invars[len(arrays) :]
+    ]
+    return jax.core.eval_jaxpr(body, consts, *arrays, *scratch)[: len(jaxpr.outvars)]
 
 
 def _reciprocal(x: Array, *, approx: bool, **_: Any) -> Array:
@@ -29,5 +42,6 @@ DEFINITIONS: dict[str, Callable[..., Any]] = {
     "pallas_call": _call,
     "reciprocal": _reciprocal,
     "roll": _roll,
+    "run_scoped": _run_scoped,
     **dict.fromkeys(("multiple_of", "max_contiguous"), lambda x, **_: x),
 }

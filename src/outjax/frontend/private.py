@@ -17,6 +17,7 @@ from outjax.errors import OutjaxError
 _NAMES = {
     # Mutable references.
     "discharge_state": "state.discharge:discharge_state",
+    "lift_consts": "interpreters.partial_eval:convert_constvars_jaxpr",
     "lower_jaxpr": "interpreters.partial_eval:lower_jaxpr2",
     # The JAX code behind a primitive.
     "lowerings": "interpreters.mlir:_lowerings",
@@ -26,6 +27,7 @@ _NAMES = {
     "poisson": "random.core:_poisson_impl_local",
     "ragged_dot": "lax.lax:_ragged_dot_general_impl",
     "interpret_pallas": "pallas.hlo_interpreter:pallas_call_hlo_interpret",
+    "uninitialized": "pallas.primitives:uninitialized_value",
     # Reading a serialised export whose pytrees' classes are not at hand.
     "exported_table": "export.serialization_generated:Exported",
     "deserialize_exported": "export.serialization:_deserialize_exported",

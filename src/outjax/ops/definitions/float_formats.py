@@ -5,6 +5,7 @@ import math
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.dtypes import itemsize_bits
 
 from outjax.errors import Refusal
 from outjax.ir import Trait
@@ -86,6 +87,19 @@ def bitcast_across_widths(x: Array, *, new_dtype: np.dtype) -> Array:
         pieces = [shifted_down(bits, offset).astype(result) for offset in offsets]
         return _reinterpreted(jnp.stack(pieces, -1), new_dtype)
     return _reinterpreted(jnp.sum(bits * (1 << offsets), -1, dtype=wide), new_dtype)
+
+
+def unpack_fields(x: Array, *, dtype: np.dtype) -> Array:
+    """A bitcast to a dtype of fewer than 8 bits."""
+    width, words = itemsize_bits(dtype), _reinterpreted(x, integer_type("u", x.dtype))
+    offsets = range(0, 8 * x.dtype.itemsize, width)
+    fields = [(shifted_down(words, n) & (2**width - 1)).astype(jnp.uint8) for n in offsets]
+    codes = jnp.stack(fields, -1)
+    return (
+        ops.bitcast(codes.astype(f"uint{width}"), dtype=dtype)
+        if is_float(dtype)
+        else codes.astype(dtype)
+    )
 
 
 @primitive("nextafter", traits=_ON_BITS)
