@@ -36,3 +36,25 @@ def test_a_released_file_loads(name):
     assert_same(result["y"], stored(obs, key)["y"])
     gradients = (jax.grad(lambda o, f=f: f(o, key)["y"].sum())(obs) for f in (loaded, stored))
     assert_same(*gradients)
+
+
+def with_state():
+    """What the files of version 2 hold. The ONNX file has the state as ports."""
+    count, total = jax.new_ref(jnp.int32(1)), jax.new_ref(jnp.arange(2.0))
+
+    def add(x):
+        count[...] += 1
+        total[...] += x @ WEIGHTS
+        return total[...] / count[...]
+
+    return add
+
+
+@pytest.mark.parametrize("name", ["v2/state.onnx", "v2/state.tflite", "v2/savedmodel"])
+def test_a_released_file_keeps_its_state(name):
+    loaded, add = outjax.load(Path(__file__).parent / name), with_state()
+    state = loaded.initial_state
+    assert list(state) == ["count", "total"]
+    for x in normal(2, 3):
+        y, state = loaded(x, state)
+        assert_same(y, add(x))
