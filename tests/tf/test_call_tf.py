@@ -234,3 +234,45 @@ def test_a_function_that_only_runs_eagerly():
     assert_same(f(MATRIX), {"y": MATRIX * MATRIX.max()})
     with pytest.raises(outjax.OutjaxError, match="numpy"):
         jax.jit(f)(MATRIX)
+
+
+def declare(*shape, dtype=np.float32):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("function", [tf.sin, tf.math.bessel_i0e])
+def test_a_declaration_that_disagrees_with_the_result(function, transform):
+    for declared, message in [
+        (
+            declare(6, dtype=np.int32),
+            r"is float32\[6\], but output_shape_dtype declares int32\[6\]",
+        ),
+        (declare(), r"declares float32\[\]"),
+        (declare(7), r"declares float32\[7\]"),
+        ((declare(6), declare(6)), r"declares PyTreeDef\(\(\*, \*\)\)"),
+        ((6,), "takes a jax.ShapeDtypeStruct"),
+    ]:
+        with pytest.raises(outjax.OutjaxError, match=message):
+            transform(call_tf(function, output_shape_dtype=declared))(MATRIX[0])
+    right = call_tf(function, output_shape_dtype=tf.TensorSpec([6]))
+    assert_same(transform(right)(MATRIX[0]), function(MATRIX[0]))
+
+
+def test_a_declaration_is_held_to_sizes_that_tensorflow_learns_late():
+    f = call_tf(lambda x: tf.unique(x).y, output_shape_dtype=declare(2, dtype=np.int32))
+    with pytest.raises(outjax.OutjaxError, match=r"is int32\[3\]"):
+        f(IDS)
+    with pytest.raises(Exception, match=r"gave the shape \(3,\)"):  # JAX wraps a callback's error
+        jax.jit(f)(IDS).block_until_ready()
+    with pytest.raises(outjax.OutjaxError, match="declares int32"):
+        call_tf(lambda x: x.numpy(), output_shape_dtype=declare(dtype=np.int32))(0.5)
+    [b] = jax.export.symbolic_shape("b")
+    with pytest.raises(outjax.OutjaxError, match=r"is float32\[b\].*float32\[b \+ 5\]"):
+        jax.eval_shape(call_tf(tf.sin, output_shape_dtype=declare(b + 5)), declare(b))
+
+
+@pytest.mark.parametrize("result", [lambda: tf.constant("a"), lambda: tf.TensorArray(tf.int32, 1)])
+def test_results_that_jax_cannot_hold(result):
+    with pytest.raises(outjax.OutjaxError, match=r"returns (strings|a TensorArray)"):
+        call_tf(result)()

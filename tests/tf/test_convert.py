@@ -98,6 +98,44 @@ def test_a_variable_behind_call_tf_is_read_again():
     assert f(3.0) == 15
 
 
+@every_mode
+def test_what_call_tf_cannot_translate_is_embedded(mode):
+    scale = tf.Variable(2.0)
+
+    def inner(x):
+        return tf.math.bessel_i0e(x * scale)
+
+    def with_gradient(f, x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = f(x)
+        return y, tape.gradient(y, x)
+
+    converted, x = convert(lambda x: jnp.sin(call_tf(inner)(x))), tf.constant(normal(3))
+    both = mode(lambda x: with_gradient(converted, x))
+    for value in (2.0, 3.0):
+        scale.assign(value)
+        assert_same(both(x), with_gradient(lambda x: tf.sin(inner(x)), x))
+
+
+def test_an_embedded_graph_may_look_words_up():
+    words = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["7"], [3]), -1)
+
+    def look_up(x):
+        declared = jax.ShapeDtypeStruct(x.shape, x.dtype)
+        return call_tf(lambda x: words[tf.as_string(x)], False, output_shape_dtype=declared)(x) + 1
+
+    assert_same(convert(look_up, polymorphic_shapes="b")(np.int32([7, 8])), np.int32([4, 0]))
+
+
+def test_keys_and_the_tangents_of_integers_keep_their_types():
+    keys = jax.random.split(jax.random.key(0), 3)
+    draw = jax.vmap(lambda key: jax.random.uniform(key) + key.ndim)
+    assert_same(convert(draw)(keys), draw(keys))
+    nothing = np.zeros(2, jax.dtypes.float0)
+    assert convert(lambda x: x.dtype == jax.dtypes.float0)(nothing)
+
+
 def by_platform(x):
     return lax.platform_dependent(x, tpu=jnp.sin, default=jnp.cos)
 
@@ -137,6 +175,7 @@ def test_sizes_are_held_to_their_relations():
         ),
         (lambda: convert(jnp.sin, polymorphic_shapes="b, 3")(normal(2, 4)), r"'b, 3'.*\(2, 4\)"),
         (lambda: convert(jnp.sin)("text"), "not this str"),
+        (lambda: convert(jnp.negative)(2**40), "does not fit in int32"),
         (lambda: convert(by_platform, native_serialization_platforms=["tpu"])(1.0), "a branch"),
         (lambda: jax.jit(convert(jnp.sin))(1.0), "call_tf"),
         (lambda: convert(lambda x: x if x > 0 else -x)(1.0), "test_convert.py"),

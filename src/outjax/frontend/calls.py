@@ -97,6 +97,9 @@ def _import_callback(b: Importer, *operands: Node, **params: Any) -> list[Node]:
             return list(operands[:-1])
         messages = tuple(map(str, inspect.getclosurevars(function).nonlocals["msgs"]))
         return b.parts(b(ops.error, *operands, messages=messages, types=tuple(b.results)))
+    # A callback of outjax's own may know an op that does its work.
+    if hasattr(function, "import_rule") and (results := function.import_rule(b, operands)):
+        return results
     name = getattr(function, "__name__", None)
     raise Refusal(
         f"{b.eqn.primitive.name} calls back into Python{f' ({name})' if name else ''},"

@@ -24,6 +24,8 @@ from outjax.targets.savedmodel.lowering import Lowered, check_sizes
 from outjax.targets.savedmodel.variables import read_variables
 from outjax.targets.savedmodel.writer import static_shape
 
+_NO_TANGENT = "float0"
+
 
 def convert(
     fun_jax: Callable[..., Any],
@@ -57,16 +59,19 @@ def convert(
     conversions: dict[Any, _Conversion] = {}
 
     def converted(*args: Any, **kwargs: Any) -> Any:
-        arguments = jax.tree.map(_as_tensor, nests.plain((args, kwargs)))
+        given = nests.plain((args, kwargs))
+        arguments = jax.tree.map(_as_tensor, given)
+        kinds = tuple(map(_kind, jax.tree.leaves(given)))
         tensors, tree = jax.tree.flatten(arguments)
         types = [
             *_types(arguments[0], polymorphic_shapes, constraints),
             *_types((arguments[1],), None, ()),
         ]
-        key = tree, tuple(map(str, types)), jax.enable_x64.value
+        key = tree, kinds, tuple(map(str, types)), jax.enable_x64.value
         if (conversion := conversions.get(key)) is None:
             with jax.core.eval_context():
-                conversion = _Conversion(fun_jax, tree, types, native_serialization_platforms or ())
+                platforms = native_serialization_platforms or ()
+                conversion = _Conversion(fun_jax, tree, types, kinds, platforms)
             if not conversion.reads_variables:
                 conversions[key] = conversion
         tensors = list(map(_with_static_shape, tensors, types))
@@ -79,6 +84,21 @@ def convert(
     return tf.autograph.experimental.do_not_convert(converted)
 
 
+def _kind(leaf: Any) -> Any:
+    """What a tensor cannot say of an argument: a key's implementation, or that it is a `float0`."""
+    if isinstance(leaf, jax.Array) and is_key(leaf):
+        return jax.random.key_impl(leaf)
+    return _NO_TANGENT if isinstance(leaf, np.ndarray) and leaf.dtype == jax.dtypes.float0 else None
+
+
+def _as_given(x: jax.Array, type: Type, kind: Any) -> Any:
+    if kind == _NO_TANGENT:
+        return np.zeros(x.shape, jax.dtypes.float0)
+    if kind is not None:
+        return jax.random.wrap_key_data(x, impl=kind)
+    return jax.lax.complex(x[..., 0], x[..., 1]) if is_complex(type.dtype) else x
+
+
 def _as_tensor(leaf: Any) -> Tensor:
     """With the dtype that JAX would give it."""
     if isinstance(leaf, jax.core.Tracer):
@@ -88,8 +108,14 @@ def _as_tensor(leaf: Any) -> Tensor:
         )
     if isinstance(leaf, jax.Array):
         leaf = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+    elif _kind(leaf) == _NO_TANGENT:
+        leaf = np.zeros(leaf.shape, bool)
     elif isinstance(leaf, int | float | complex):
-        leaf = np.asarray(leaf)
+        dtype = canonical(np.int64) if type(leaf) is int else None
+        try:
+            leaf = np.asarray(leaf, dtype)
+        except OverflowError:
+            raise UsageError(f"The argument {leaf} does not fit in {dtype}.") from None
     try:
         tensor = tf.convert_to_tensor(leaf)
         if tensor.dtype.is_numeric or tensor.dtype.is_bool:
@@ -153,16 +179,13 @@ class _Conversion:
         function: Callable[..., Any],
         tree: Any,
         types: Sequence[Type],
+        kinds: Sequence[Any],
         platforms: Sequence[str],
     ) -> None:
         self._tree: Any = None
 
         def flat(*arrays: Any) -> list[Any]:
-            leaves = [
-                jax.lax.complex(x[..., 0], x[..., 1]) if is_complex(type.dtype) else x
-                for x, type in zip(arrays, types)
-            ]
-            args, kwargs = tree.unflatten(leaves)
+            args, kwargs = tree.unflatten(map(_as_given, arrays, types, kinds))
             results, self._tree = jax.tree.flatten(function(*args, **kwargs))
             self._is_complex = [not is_key(y) and jnp.iscomplexobj(y) for y in results]
             return [
@@ -181,7 +204,7 @@ class _Conversion:
         self.reads_variables = any(
             eqn.primitive is read_variables for eqn in compat.equations(jaxpr)
         )
-        self._lowered = Lowered(jaxpr)
+        self._lowered = Lowered(jaxpr, embeds=True)
 
     def __call__(self, tensors: Sequence[Tensor], with_gradient: bool) -> Any:
         inputs = [

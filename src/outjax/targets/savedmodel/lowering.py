@@ -19,6 +19,7 @@ from outjax.passes.pipeline import Backend, optimise, prepare
 from outjax.passes.tune import FOR_INTERPRETERS
 from outjax.targets.savedmodel import compat
 from outjax.targets.savedmodel.compat import Tensor, tf
+from outjax.targets.savedmodel.embedding import EMBEDS
 from outjax.targets.savedmodel.rules import RULES, emit_graph
 from outjax.targets.savedmodel.writer import bind_sizes, length_of, size_arithmetic, static_shape
 
@@ -32,9 +33,13 @@ class Lowered:
     """A function of real arrays, ready to be called on tensors eagerly or in a graph."""
 
     @faults_explained()
-    def __init__(self, jaxpr: Any) -> None:
-        self._jaxpr = jaxpr
-        self.optimised = optimise(import_jaxpr(jaxpr))
+    def __init__(self, jaxpr: Any, embeds: bool = False) -> None:
+        self._jaxpr, self._embeds = jaxpr, embeds
+        token = EMBEDS.set(embeds)
+        try:
+            self.optimised = optimise(import_jaxpr(jaxpr))
+        finally:
+            EMBEDS.reset(token)
         self.graph = prepare(self.optimised, BACKEND)
         self._float_inputs = [i for i, x in enumerate(jaxpr.in_avals) if _is_float(x)]
         self._float_outputs = [i for i, x in enumerate(jaxpr.out_avals) if _is_float(x)]
@@ -56,7 +61,7 @@ class Lowered:
                 cause = str(error).strip().partition("\n")[0][:400]
                 problem = Problem(f"JAX cannot differentiate it: {cause}", source_of_error(error))
                 raise TraceError(str(problem)) from error
-            return Lowered(jaxpr)
+            return Lowered(jaxpr, self._embeds)
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., list[Tensor]]:
@@ -97,7 +102,12 @@ class Lowered:
             outputs[:] = self._values(replaced(inputs, self._float_inputs, floats))
             results = [outputs[index] for index in self._float_outputs]
             # Saving traces the rule under AutoGraph, which would rewrite the user's JAX code.
-            return results, tf.autograph.experimental.do_not_convert(lambda *dys: rule(inputs, dys))
+            return results, tf.autograph.experimental.do_not_convert(backward)
+
+        def backward(*cotangents: Tensor, **read: Any) -> Any:
+            """The variables that an embedded graph reads get no gradient, as JAX gives none."""
+            gradients = rule(inputs, cotangents)
+            return (gradients, [None] * len(read["variables"])) if read else gradients
 
         floats = of_floats(*(inputs[index] for index in self._float_inputs))
         return replaced(outputs, self._float_outputs, floats)

@@ -1,5 +1,6 @@
 """`call_tf`: a TensorFlow function as a JAX function."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from outjax.loading.values import canonical
 from outjax.targets.savedmodel import compat, nests
 from outjax.targets.savedmodel.compat import Tensor, tf
 from outjax.targets.savedmodel.loader import Translation, Untranslatable
+from outjax.targets.savedmodel.loader.declarations import Declaration, WrongResults
 from outjax.targets.savedmodel.loader.gradients import require_saved_gradients
 from outjax.targets.savedmodel.loader.host import HostCall
 from outjax.targets.savedmodel.variables import Reading
@@ -36,18 +38,20 @@ def call_tf(
 
     Its graph is translated to JAX, so it works under `jit`, `grad` and `vmap` and can be exported
     again. Custom gradients are respected, and variables are read at each call. If an op has no
-    translation TensorFlow itself is called, and only then do the other parameters matter:
+    translation TensorFlow itself is called, and only then do its effects matter.
 
     Args:
         has_side_effects: Keep a call that has stateful ops even if its results are unused.
         ordered: Keep such calls in order.
-        output_shape_dtype: The results' shapes and dtypes, where TensorFlow cannot infer them.
+        output_shape_dtype: The results' shapes and dtypes. They are always checked, and are needed
+            under `jit` where TensorFlow cannot infer them.
         call_tf_graph: Accepted for jax2tf's sake. `convert` always gives plain ops.
     """
     if not callable(callable_tf):
         if MAIN not in getattr(callable_tf, "signatures", ()):
             raise UsageError(f"call_tf needs a callable, not {type(callable_tf).__name__}.")
         callable_tf = functools.partial(_serve, callable_tf)
+    declared = None if output_shape_dtype is _UNSPECIFIED else Declaration(output_shape_dtype)
     traces: dict[Any, _Trace] = {}
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -65,7 +69,7 @@ def call_tf(
                 )
                 return compat.with_autograph(callable_tf)(*args, **kwargs)
 
-            traces[key] = _Trace(flat, arrays, has_side_effects, ordered, output_shape_dtype)
+            traces[key] = _Trace(flat, arrays, has_side_effects, ordered, declared)
         return traces[key](arrays)
 
     call.__name__ = call.__qualname__ = getattr(callable_tf, "__name__", type(callable_tf).__name__)
@@ -85,6 +89,16 @@ def _as_array(leaf: Any) -> Array:
         raise UsageError(f"call_tf takes arrays, not this {type(leaf).__name__}.") from None
 
 
+def _as_result(leaf: Any) -> Tensor:
+    kind = f"a {type(leaf).__name__}"
+    with contextlib.suppress(TypeError, ValueError):
+        tensor = tf.convert_to_tensor(leaf)
+        if tensor.dtype.is_numeric or tensor.dtype.is_bool:
+            return tensor
+        kind = f"{tensor.dtype.name}s"
+    raise WrongResults(f"The TensorFlow function returns {kind}, which JAX cannot hold.")
+
+
 class _Trace:
     """The function on arguments of one type."""
 
@@ -94,14 +108,12 @@ class _Trace:
         arrays: Sequence[Array],
         has_side_effects: bool,
         ordered: bool,
-        declared: Any,
+        declared: Declaration | None,
     ) -> None:
         self._function, self._ordered, self._has_side_effects = function, ordered, has_side_effects
-        self._tree: Any = None
-        self._declared, self._untraceable = None, None
-        if declared is not _UNSPECIFIED:
-            leaves, self._tree = jax.tree.flatten(declared)
-            self._declared = [jax.ShapeDtypeStruct(x.shape, canonical(x.dtype)) for x in leaves]
+        self._declared, self._untraceable = declared, None
+        self._tree: Any = declared.tree if declared else None
+        self._types = declared.types if declared else None
         specs = [tf.TensorSpec(static_shape(x.shape), x.dtype) for x in arrays]
         try:
             self._concrete = compat.trace(self._flat, specs)
@@ -111,7 +123,7 @@ class _Trace:
             # It may still run eagerly, as one that calls `.numpy()` does.
             self._untraceable = error
             reason = "TensorFlow, for a function that tf.function cannot trace"
-            self._run = HostCall(self._flat, reason, self._declared, has_side_effects, ordered)
+            self._run = HostCall(self._flat, reason, self._types, has_side_effects, ordered)
         else:
             self._run = self._translate(arrays)
 
@@ -121,13 +133,14 @@ class _Trace:
         results = jax.tree.map(
             lambda x: None if isinstance(x, tf.Operation) else x, nests.plain(results)
         )
+        results = jax.tree.map(_as_result, results)
+        if self._declared:
+            self._declared.check(results)
         leaves, self._tree = jax.tree.flatten(results)
-        return [tf.convert_to_tensor(leaf) for leaf in leaves]
+        return leaves
 
     def _translate(self, arrays: Sequence[Array]) -> Any:
         self._translation = Translation(self._concrete)
-        if not all(x.dtype.is_numeric or x.dtype.is_bool for x in self._concrete.outputs):
-            raise UsageError("The TensorFlow function returns strings, which JAX cannot hold.")
         try:
             self._translation.check()
             read = Reading(self._translation.handles)
@@ -141,7 +154,7 @@ class _Trace:
 
     def _on_host(self, why: Untranslatable) -> HostCall:
         others = [name for name in self._translation.unknown_ops if name not in str(why)]
-        outputs, results = self._concrete.outputs, self._declared
+        outputs, results = self._concrete.outputs, self._types
         if results is None and all(x.shape.is_fully_defined() for x in outputs):
             results = [
                 jax.ShapeDtypeStruct(x.shape, canonical(x.dtype.as_numpy_dtype)) for x in outputs
@@ -153,6 +166,7 @@ class _Trace:
             has_effects=self._has_side_effects and bool(self._translation.effects),
             ordered=self._ordered,
             check_gradient=functools.partial(require_saved_gradients, self._concrete.graph),
+            is_graph=True,
         )
 
     def __call__(self, arrays: Sequence[Array]) -> Any:
@@ -160,11 +174,16 @@ class _Trace:
             results = self._run(*arrays)
         else:
             results = self._run_untraced(self._untraceable, arrays)
-        return self._tree.unflatten(results)
+        nest = self._tree.unflatten(results)
+        if self._declared:
+            self._declared.check(nest)
+        return nest
 
     def _run_untraced(self, error: Exception, arrays: Sequence[Array]) -> list[Array]:
         try:
             return self._run(*arrays)
+        except WrongResults:
+            raise
         except Exception:
             cause = str(error).strip().rpartition("\n\n    ")[2].strip()[:700]
             problem = Problem(

@@ -15,6 +15,8 @@ from outjax.errors import UnsupportedOpError, UsageError
 from outjax.ir.sizes import is_static
 from outjax.loading.values import canonical, to_jax
 from outjax.targets.savedmodel.compat import Tensor, eagerly, tf
+from outjax.targets.savedmodel.embedding import embedded
+from outjax.targets.savedmodel.loader.declarations import WrongResults, has_shape
 from outjax.targets.savedmodel.loader.gradients import prevented
 
 _UNKNOWN_SHAPE = (
@@ -40,14 +42,12 @@ class HostCall:
     has_effects: bool = False
     ordered: bool = False
     check_gradient: Callable[[], None] = lambda: None
+    is_graph: bool = False  # `function` also takes the tensors of a graph that is being traced
 
     def _compute(self, *arrays: Any) -> list[np.ndarray]:
         with eagerly():
             tensors = self.function(*(tf.convert_to_tensor(np.asarray(x)) for x in arrays))
-            results = [np.asarray(x) for x in tensors]
-        if any(x.dtype == object for x in results):
-            raise UsageError("The TensorFlow function returns strings, which JAX cannot hold.")
-        return results
+            return [np.asarray(x) for x in tensors]
 
     def _probe(self, arrays: Sequence[Any]) -> list[Any]:
         """The results' types, where TensorFlow's own inference leaves sizes open."""
@@ -70,11 +70,20 @@ class HostCall:
         types = self._probe(arrays) if self.results is None else self.results
 
         def callback(*arrays: Any) -> list[np.ndarray]:
-            return [x.astype(type.dtype) for x, type in zip(self._compute(*arrays), types)]
+            results = list(zip(self._compute(*arrays), types))
+            for x, type in results:
+                if not has_shape(x, type.shape):
+                    raise WrongResults(
+                        f"The TensorFlow function gave the shape {x.shape}, but under jit it must"
+                        f" always give {type.shape}, as inferred or as output_shape_dtype declares."
+                    )
+            return [x.astype(type.dtype) for x, type in results]
 
         callback.__name__ = self.reason
         if self.has_effects:
             return io_callback(callback, list(types), *arrays, ordered=self.ordered)
+        if self.is_graph:
+            vars(callback)["import_rule"] = functools.partial(embedded, self._values, self.function)
         return jax.pure_callback(callback, list(types), *arrays, vmap_method="sequential")
 
     def _gradients(self, count: int, *tensors: Tensor) -> list[Tensor]:
@@ -99,7 +108,8 @@ class HostCall:
         def backward(arrays: Sequence[Array], cotangents: Sequence[Array]) -> tuple[Any, ...]:
             self.check_gradient()
             types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays if _is_inexact(x)]
-            call = HostCall(functools.partial(self._gradients, len(arrays)), self.reason, types)
+            pull_back = functools.partial(self._gradients, len(arrays))
+            call = HostCall(pull_back, self.reason, types, is_graph=self.is_graph)
             gradients = iter(call(*arrays, *filter(_is_inexact, cotangents)))
             return tuple(next(gradients) if _is_inexact(x) else None for x in arrays)
 
