@@ -28,12 +28,18 @@ def samples(dtype):
     return np.concatenate([x, -x])
 
 
+def one_at_a_time(function):
+    return lambda x: jax.lax.scan(lambda n, y: (n, function(y)), 0, x)[1]
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("name", NAMES)
-def test_error_is_a_few_units_in_the_last_place(name, dtype):
-    x = samples(dtype)
+@pytest.mark.parametrize(
+    ("name", "is_scalar"), [*((name, False) for name in NAMES), ("sin", True), ("cos", True)]
+)
+def test_error_is_a_few_units_in_the_last_place(name, is_scalar, dtype):
+    x, function = samples(dtype), getattr(jnp, name)
     with jax.enable_x64(True), np.errstate(all="ignore"):
-        fast = outjax.jit(getattr(jnp, name), native=True)
+        fast = outjax.jit(one_at_a_time(function) if is_scalar else function, native=True)
         assert fast.explain(x).path == "native"
         actual, exact = fast(x), getattr(np, name)(x.astype(np.longdouble)).astype(dtype)
     finite = np.isfinite(exact)

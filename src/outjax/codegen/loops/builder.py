@@ -40,7 +40,7 @@ class Builder:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.scopes = [Scope(0)]
-        self._known: dict[tuple, Value] = {}
+        self._known: dict[tuple, Any] = {}
         self.count = 0  # of the values made so far
 
     @property
@@ -87,6 +87,13 @@ class Builder:
         self._known[key] = value
         self.count += 1
         return value
+
+    def once(self, key: tuple, build: Callable[[], State]) -> State:
+        """Values that take statements to build, shared for as long as this block is open."""
+        if key not in self._known:
+            self._known[key] = build()
+            self.scope.keys.append(key)
+        return self._known[key]
 
     def pinned(
         self, op: str, args: tuple[Value, ...], attr: Any, dtype: np.dtype, lanes: int

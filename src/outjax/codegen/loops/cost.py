@@ -41,8 +41,9 @@ def cost_of(program: Program) -> Cost:
             elif isinstance(s, While):
                 total += s.typical_trips * (run(s.test) + run(s.body))
             elif isinstance(s, If):
-                # A branch with results only guards the library's rare help.
-                total += 2 if s.results else max(run(s.on_true), run(s.on_false))
+                # A branch with results only guards the rare, long way to them.
+                sides = run(s.on_true), run(s.on_false)
+                total += 2 + min(sides) if s.results else max(sides)
             else:
                 total += called(s.function) if isinstance(s, Call) else 1
         return total

@@ -3,11 +3,13 @@
 Each reduces its argument to a short interval, and sums a Taylor series there.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from outjax.codegen.loops.builder import State
 from outjax.codegen.loops.ir import Value
 from outjax.ir.types import F32, F64, I32
 
@@ -22,6 +24,7 @@ _HALF_PI = {
     F64: (1.5707963267341256, 6.077100506303966e-11, 2.0222662487111665e-21, 8.4784276603689e-32),
 }
 _LARGEST_REDUCED_ANGLE = {F32: 6000.0, F64: 1e6}
+_SINES = ("sin", "cos")
 # erf(x) / x as a ratio of polynomials in x², fitted for the least relative error (2e-8).
 _ERF_ABOVE = (1.12837915, 0.19040705, 0.052748805, 0.00376564329, 0.000284883543, 2.05008571e-06)
 _ERF_BELOW = (1.0, 0.502076595, 0.114109357, 0.0149692691, 0.00116254232, 3.80917416e-05)
@@ -165,26 +168,55 @@ def _unless_unusual(usual: Value, is_unusual: Value, name: str, *args: Value) ->
     return result
 
 
-def _sine(name: str, quarter_turns: int) -> Callable[[Value], Value]:
-    def sine(x: Value) -> Value:
-        b, terms = x.builder, 5 if x.dtype == F32 else 9
-        multiple, quadrant = _nearest_multiple(x, math.pi / 2)
-        rest = x
-        for part in _HALF_PI[x.dtype]:
-            rest = b.fma(multiple, -part, rest)
-        rest = b.select(x.equals(0), x, rest) if name == "sin" else rest
-        square, quadrant = rest * rest, quadrant + quarter_turns
-        odd = [(-1) ** k / math.factorial(2 * k + 1) for k in range(terms)]
-        even = [(-1) ** k / math.factorial(2 * k) for k in range(terms + 1)]
-        sides = _polynomial(square, even), rest * _polynomial(square, odd)
-        result = b.select((quadrant & 1).differs(0), *sides)
-        result = _with_sign(result, (quadrant & 2) << (8 * x.width - 2))
-        return _unless_unusual(result, abs(x) > _LARGEST_REDUCED_ANGLE[x.dtype], name, x)
-
-    return sine
+def _sine_series(x: Value) -> list[Value]:
+    """The sine and cosine of an angle within an eighth of a turn."""
+    square, terms = x * x, 5 if x.dtype == F32 else 9
+    odd = [(-1) ** k / math.factorial(2 * k + 1) for k in range(terms)]
+    even = [(-1) ** k / math.factorial(2 * k) for k in range(terms + (x.dtype == F32))]
+    return [x * _polynomial(square, odd), _polynomial(square, even)]
 
 
-sin, cos = _sine("sin", 0), _sine("cos", 1)
+def _reduced_sines(x: Value) -> list[Value]:
+    b = x.builder
+    multiple, quadrant = _nearest_multiple(x, math.pi / 2)
+    rest = x
+    for part in _HALF_PI[x.dtype]:
+        rest = b.fma(multiple, -part, rest)
+    sine, cosine = _sine_series(rest)
+    is_odd = (quadrant & 1).differs(0)
+    if x.lanes == 1:  # whose bits are a slow move away
+        sign = b.select((quadrant & 2).differs(0), x.like(-1), 1)
+        return [b.select(is_odd, cosine, sine) * sign, b.select(is_odd, -sine, cosine) * sign]
+    signs = [(turns & 2) << (8 * x.width - 2) for turns in (quadrant, quadrant + 1)]
+    sine, cosine = map(
+        _with_sign, (b.select(is_odd, cosine, sine), b.select(is_odd, sine, cosine)), signs
+    )
+    return [b.select(x.equals(0), x, sine), cosine]
+
+
+def _scalar_sines(x: Value) -> State:
+    """Nothing hides the latency, so a small angle skips the reduction."""
+    b = x.builder
+
+    def beyond() -> State:
+        is_huge = abs(x) > _LARGEST_REDUCED_ANGLE[x.dtype]
+        return b.branch(
+            is_huge, lambda: [b.library(name, x) for name in _SINES], lambda: _reduced_sines(x)
+        )
+
+    return b.once(
+        ("sines", x), lambda: b.branch(abs(x) < math.pi / 4, lambda: _sine_series(x), beyond)
+    )
+
+
+def _sine(name: str, x: Value) -> Value:
+    if x.lanes == 1:
+        return _scalar_sines(x)[_SINES.index(name)]
+    usual = _reduced_sines(x)[_SINES.index(name)]
+    return _unless_unusual(usual, abs(x) > _LARGEST_REDUCED_ANGLE[x.dtype], name, x)
+
+
+sin, cos = (functools.partial(_sine, name) for name in _SINES)
 
 
 def _in_doubles(function: Callable[[Value, Value], Value], x: Value, y: Value) -> Value:
