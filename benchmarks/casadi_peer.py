@@ -149,7 +149,9 @@ def _bound(source, loop, args, outputs):
     repeat = library_of(source, [caller.name]).repeat
     pointers = np.array([x.ctypes.data for x in (*args, *outputs)], np.uintp)
     block = np.empty(1 << 20, np.uint8)
-    arrays = (x.ctypes.data_as(ctypes.c_void_p) for x in (pointers, block[-block.ctypes.data % 64 :]))
+    arrays = (
+        x.ctypes.data_as(ctypes.c_void_p) for x in (pointers, block[-block.ctypes.data % 64 :])
+    )
     call = functools.partial(repeat, ctypes.c_long(_CALLS), *arrays)
     assert call() == 0
     return call

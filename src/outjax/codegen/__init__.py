@@ -28,7 +28,8 @@ class Generator:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         tunings = Tuning.BOUND_COUNTERS | Tuning.NARROW_TO_DEMAND | Tuning.FOLD_INTO_WEIGHTS
-        tunings |= Tuning(0) if machine.for_size else Tuning.HOIST_INVARIANTS | Tuning.UNROLL
+        if not machine.for_size:
+            tunings |= Tuning.HOIST_INVARIANTS | Tuning.UNROLL | Tuning.SPLIT_COMPONENTS
         self.backend = Backend(support_for(machine), tunings, channels_last=True)
         self._context = Context(self.backend.support, machine)
         self._packed: Packed = {}

@@ -10,6 +10,7 @@ from outjax.passes.recognise import layers, quantized
 from outjax.passes.simplify import sweep
 from outjax.passes.tune import arithmetic, counters, hoisting, unrolling
 from outjax.passes.tune.columns import split_into_columns
+from outjax.passes.tune.components import split_into_components
 from outjax.passes.tune.demand import compute_only_what_is_read
 from outjax.passes.tune.weights import merge_siblings, weight_rules
 
@@ -25,10 +26,11 @@ class Tuning(enum.Flag):
     FOLD_INTO_WEIGHTS = enum.auto()  # batch norms and scales
     MERGE_LAYERS = enum.auto()  # small ones that read one vector
     SPLIT_COLUMNS = enum.auto()  # of tall, narrow arrays that are broadcast against
+    SPLIT_COMPONENTS = enum.auto()  # of short vectors that are stacked and then indexed
 
 
-# A runtime that interprets a graph pays for each operator, so it wants them all.
-FOR_INTERPRETERS = ~Tuning(0)
+# A runtime that interprets a graph pays for each operator, and components are many.
+FOR_INTERPRETERS = ~Tuning.SPLIT_COMPONENTS
 # Rules that still pay once definitions have been expanded.
 AFTER_EXPANSION = arithmetic.RULES
 
@@ -51,4 +53,6 @@ def tune(graph: Graph, wanted: Tuning = FOR_INTERPRETERS, others: Sequence[Graph
         graph = compute_only_what_is_read(graph)
     folding = weight_rules(graph, others) if Tuning.FOLD_INTO_WEIGHTS in wanted else Rewrites()
     graph = sweep(graph, folding + arithmetic.AS_XLA_DOES + arithmetic.RULES)
+    if Tuning.SPLIT_COMPONENTS in wanted:
+        graph = split_into_components(graph)
     return merge_siblings(graph, others) if Tuning.MERGE_LAYERS in wanted else graph
