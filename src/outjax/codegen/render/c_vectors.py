@@ -132,11 +132,16 @@ class Definitions:
     def shuffle(self, x: Value) -> str:
         source, order = x.args[0], ", ".join(f"i{n}" for n in range(x.lanes))
         pick = f"(i{{0}} < {source.lanes} ? (a) : (b))[i{{0}} % {source.lanes}]"
+        # GCC goes through the stack to widen more than twofold, and stalls on the load.
+        pair, lanes = "a, b", source.lanes
+        while (lanes := 2 * lanes) < x.lanes:
+            joined = f"__builtin_shufflevector({pair}, {', '.join(map(str, range(lanes)))})"
+            pair = f"{joined}, {joined}"
         return self.macro(
             f"shuffle_{self.type(source)}_{x.lanes}",
             f"a, b, {order}",
             _lanewise(self.type(x), x.lanes, pick),
-            [(_HAS_SHUFFLE, f"__builtin_shufflevector(a, b, {order})")],
+            [(_HAS_SHUFFLE, f"__builtin_shufflevector({pair}, {order})")],
         )
 
     def any(self, mask: Value) -> str:
