@@ -40,6 +40,7 @@ class Arithmetic:
     integer_kernels: frozenset[Op] = frozenset()  # between a `dequantize` and a `quantize`
     activations: np.dtype = I8  # the dtype that those take
     largest_weight: int = 127  # and the largest magnitude of their weights
+    is_symmetric: bool = False  # whether activations must have a zero point of 0
 
 
 class Narrowed(Graph):

@@ -40,11 +40,13 @@ def refuse_other_ports(
         for port, x in zip(
             (*signature.inputs, *signature.outputs), (*graph.inputs, *graph.outputs)
         ):
-            if x.dtype in dtypes:
+            if x.dtype in dtypes or port.scale:  # the codes of floats
                 continue
             remedy = f"It takes {', '.join(dtype.name for dtype in dtypes)}."
             if x.dtype == np.uint32 and x.shape[-1:] == (2,):
                 remedy += " For a key, take an int32 seed and call jax.random.key on it."
+            if x.dtype == np.float16:
+                remedy += ' Pass io_dtype="float32".'
             source = next((y.source for y in (x, *graph.readers[x]) if y.source), None)
             cause = f"{port} cannot be an input or output in {consumer}."
             problems.append(Problem(cause, source, remedy))

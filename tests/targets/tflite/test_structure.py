@@ -109,7 +109,7 @@ def test_a_composite_keeps_its_name_and_definition(path):
     options = read(path).subgraphs[0].operators[0].builtinOptions2
     assert (options.name, options.version) == (b"my.block", 2)
     assert flexbuffers.Loads(bytes(options.compositeAttributes)) == {"gain": 1.5}
-    assert any("StableHLO builtins" in note for note in report.notes)
+    assert any("LiteRT 1.0 or later, for 1 STABLEHLO_COMPOSITE" in note for note in report.notes)
 
 
 def left_by_xnnpack(path):

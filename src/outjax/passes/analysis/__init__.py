@@ -9,6 +9,7 @@ from outjax.passes.analysis.magnitudes import (
     is_moderate,
     is_tame,
 )
+from outjax.passes.analysis.promises import assuming_no_nan, needs_nan_guard
 from outjax.passes.analysis.ranges import (
     Range,
     dtype_range,
@@ -22,6 +23,7 @@ from outjax.passes.analysis.sensitivity import Edge, edges_read
 __all__ = [
     "Edge",
     "Range",
+    "assuming_no_nan",
     "dtype_range",
     "edges_read",
     "follows_layer",
@@ -31,5 +33,6 @@ __all__ = [
     "lies_within",
     "may_be_empty",
     "may_be_nan",
+    "needs_nan_guard",
     "value_range",
 ]

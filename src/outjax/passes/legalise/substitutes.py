@@ -10,12 +10,14 @@ from outjax import ops
 from outjax.frontend import expand
 from outjax.ir import Builder, Dim, Node, Op, Shape
 from outjax.ir.sizes import is_static
-from outjax.ir.types import BOOL, F32, is_float
+from outjax.ir.types import BOOL, F16, F32, I32, is_float
 from outjax.ops.definitions.axes import as_index, positions, take_along
 from outjax.ops.definitions.numerics import is_negative
 from outjax.ops.definitions.reductions import lifted, reduce_with
 from outjax.ops.shapes import Axes
-from outjax.passes.analysis import dtype_range, may_be_nan
+from outjax.passes.analysis import dtype_range, is_tame, needs_nan_guard
+from outjax.passes.legalise.support import Support, dtypes, requires
+from outjax.passes.matching import splat
 
 _MOST_PICKED = 16
 
@@ -87,14 +89,23 @@ def top_k_without_kernel(x: Array, *, k: Dim) -> tuple[Array, Array]:
     return take_along(x, order), order
 
 
-def select_extreme(b: Builder, node: Node) -> Node | list[Node]:
-    """A `maximum` or `minimum`, for kernels that drop NaN."""
-    x, y = node.inputs
-    if may_be_nan(y):
-        assert node.op.definition
-        return expand(b, node.op.definition, x, y)
-    loses = b(ops.lt, x, y) if node.op is ops.maximum else b(ops.lt, y, x)
-    return b(ops.select, loses, y, x)
+def shows_nan(x: Node) -> bool:
+    """Whether a NaN may arrive, other than in a network, whose kernels may drop it."""
+    return needs_nan_guard(x) and not is_tame(x)
+
+
+def keep_nan_in_extremes(support: Support) -> None:
+    """Neither ONNX nor TFLite says what a maximum does with NaN, and most consumers drop it."""
+    exposed = requires("NaN", lambda node: any(map(shows_nan, node.inputs)))
+
+    @support.replaces(ops.maximum, ops.minimum, when=dtypes(F16, F32) & exposed)
+    def _select_extreme(b: Builder, node: Node) -> Node | list[Node]:
+        x, y = node.inputs
+        if needs_nan_guard(y):
+            assert node.op.definition
+            return expand(b, node.op.definition, x, y)
+        loses = b(ops.lt, x, y) if node.op is ops.maximum else b(ops.lt, y, x)
+        return b(ops.select, loses, y, x)
 
 
 def signed_power(x: Array, y: Array, magnitude: Array) -> Array:
@@ -107,3 +118,21 @@ def signed_power(x: Array, y: Array, magnitude: Array) -> Array:
 
 def power_by_logarithm(x: Array, y: Array) -> Array:
     return signed_power(x, y, jnp.exp(y * jnp.log(jnp.abs(x))))
+
+
+def before_wrapping(lookup: Node) -> Node | None:
+    """The indices of a lookup that does nothing to them but count negative ones from the end."""
+    x, indices = lookup.inputs
+    if indices.op is not ops.select:
+        return None
+    test, from_the_end, plain = indices.inputs
+    if test.op is not ops.lt or from_the_end.op is not ops.add:
+        return None
+    is_of_plain = test.inputs[0] is plain is from_the_end.inputs[0]
+    numbers = splat(test.inputs[1]), splat(from_the_end.inputs[1])
+    return plain if is_of_plain and numbers == (0, x.shape[lookup.attrs["axis"]]) else None
+
+
+def lookup_after_decoding(indices: Array, *weights: Array, bits: int) -> Array:
+    table = ops.dequantize(*weights, bits=bits, fused=False)
+    return ops.lookup(table, indices.astype(I32), axis=0)

@@ -4,7 +4,8 @@ The legaliser puts conversions round each op on such a type. These rules turn ea
 conversions into the arithmetic that wraps or rounds, so that the type is left only at the ports.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,18 +13,28 @@ from jax import Array
 
 from outjax import ops
 from outjax.frontend import expand
-from outjax.ir import CONSTANT, Builder, Graph, Node, Type
+from outjax.ir import CONSTANT, Builder, Graph, Node, Trait, Type
 from outjax.ir.types import BF16, BOOL, F16, F32, I8, I16, I32, U8, U16, U32, is_float
+from outjax.ops.declare import core_op
 from outjax.passes.analysis import dtype_range, lies_within
-from outjax.passes.legalise.support import Condition, Support, requires
+from outjax.passes.legalise.support import Condition, Support, always, requires
 
 _WORDS = {**dict.fromkeys((I8, I16, U8, U16, U32), I32), F16: F32, BF16: F32}
 
 
+@core_op(lambda x, *, dtype: x.with_dtype(dtype), Trait.ELEMENTWISE)
+def narrowed(x: Array, *, dtype: np.dtype) -> Array:
+    """A `convert` of int32 values that the dtype holds."""
+    return x.astype(dtype)
+
+
+def _dtypes_round(node: Node) -> list[np.dtype]:
+    return [type.dtype for x in (*node.inputs, node) for type in x.types]
+
+
 def _wrapped(x: Array, *, dtype: np.dtype) -> Array:
-    """The clip changes nothing, but proves the range."""
     low, high = dtype_range(dtype)
-    return jnp.clip((x - low) & (high - low), 0, high - low) + low
+    return ((x - low) & (high - low)) + low
 
 
 def _unsigned_as_float(x: Array) -> Array:
@@ -65,44 +76,50 @@ def _retyped(b: Builder, region: Graph, held: Collection[np.dtype]) -> Graph:
 
 
 def hold_in_words(
-    support: Support, computed: Collection[np.dtype], at_ports: Collection[np.dtype]
+    support: Support,
+    computed: Collection[np.dtype],
+    at_ports: Collection[np.dtype],
+    emit_cast: Callable[..., Any],
+    exempt: Callable[[Node], bool],
 ) -> None:
-    """The consumer computes on `computed`, and converts to and from `at_ports` as well."""
+    """The consumer computes on `computed`, and converts to and from `at_ports` as well.
+
+    `exempt` says which nodes keep other dtypes, as those on quantised values do.
+    """
     held = [dtype for dtype in _WORDS if dtype not in computed]
 
-    def is_of_held_value(node: Node) -> bool:
-        x = node.inputs[0]
-        return x.dtype in held and x.op is ops.convert
+    def is_held(x: Node) -> bool:
+        return x.dtype in held and x.op in (ops.convert, narrowed)
 
-    def leaves_through_word(node: Node) -> bool:
-        """A consumer may saturate where ONNX and JAX wrap."""
-        x = node.inputs[0]
-        if node.dtype not in held or is_float(node.dtype):
-            return node.dtype not in held or x.dtype == F32
-        return x.dtype == I32 and (node.dtype == U32 or lies_within(x, *dtype_range(node.dtype)))
+    def is_plain_cast(node: Node) -> bool:
+        """To a held integer it is not, since a consumer may saturate where JAX wraps."""
+        [x] = node.inputs
+        is_from_word = x.dtype == _WORDS.get(node.dtype) and node.dtype in (U32, F16, BF16)
+        return not is_held(x) and (node.dtype not in held or is_from_word)
 
     def objection(node: Node) -> str | None:
-        dtypes = [type.dtype for x in (*node.inputs, node) for type in x.types]
-        allowed: Sequence[np.dtype] = [BOOL, *computed]
-        if node.op is ops.convert:
-            if is_of_held_value(node) or not leaves_through_word(node):
-                return "it cannot convert these values"
-            allowed = [*allowed, *at_ports]
-        return next((f"it has no {x} kernel" for x in dtypes if x not in allowed), None)
-
-    support.limit &= Condition(objection)
+        if exempt(node):
+            return None
+        if node.op is ops.convert and not is_plain_cast(node):
+            return "it cannot convert these values"
+        allowed = [BOOL, *computed, *(at_ports if node.op in (ops.convert, narrowed) else ())]
+        return next(
+            (f"it has no {x} kernel" for x in _dtypes_round(node) if x not in allowed), None
+        )
 
     def convert(b: Builder, node: Node) -> Node | None:
         [x] = node.inputs
-        if is_of_held_value(node):
-            word = _as_word(b, x.inputs[0], x.dtype)
+        if is_held(x):
+            word = x.inputs[0] if x.op is narrowed else _as_word(b, x.inputs[0], x.dtype)
             is_unsigned = x.dtype == U32 and is_float(node.dtype)
             word = expand(b, _unsigned_as_float, word)[0] if is_unsigned else word
             return _converted(b, word, node.dtype)
-        if x.op is CONSTANT or leaves_through_word(node):
+        if x.op is CONSTANT or is_plain_cast(node):
             return None
-        word = _converted(b, x, F32) if is_float(node.dtype) else _as_word(b, x, node.dtype)
-        return _converted(b, word, node.dtype)
+        if is_float(node.dtype):
+            return b.remake(node, _converted(b, x, F32))
+        cast = ops.convert if node.dtype == U32 else narrowed
+        return b(cast, _as_word(b, x, node.dtype), dtype=node.dtype)
 
     def control(b: Builder, node: Node) -> list[Node]:
         regions = {name: _retyped(b, region, held) for name, region in node.regions.items()}
@@ -110,14 +127,13 @@ def hold_in_words(
         results = b.parts(b.remake(node, *words, **regions))
         return [_converted(b, y, type.dtype) for y, type in zip(results, node.types)]
 
-    passes_held = requires(
-        "narrow values", lambda n: any(t.dtype in held for x in (*n.inputs, n) for t in x.types)
-    )
+    support.limit &= Condition(objection)
+    support.emits(narrowed)(emit_cast)
     # Else an op would be widened for the sake of a rule that leads nowhere.
-    narrow = requires("32 bits", lambda node: node.type is None or node.data_dtype.itemsize < 8)
+    short = requires("32 bits", lambda node: node.type is None or node.data_dtype.itemsize < 8)
     for op, rules in support.lowerings.items():
-        support.lowerings[op] = [(narrow & condition, rule) for condition, rule in rules]
-    support.lowerings[ops.convert] = []
-    support.rewrites(ops.convert)(convert)
+        support.lowerings[op] = [(short & condition, rule) for condition, rule in rules]
+    support.lowerings[ops.convert] = [(always, convert)]
+    passes_held = requires("narrow values", lambda node: set(_dtypes_round(node)) & set(held))
     for op in (ops.cond, ops.while_loop, ops.scan):
         support.lowerings[op].insert(0, (passes_held, control))

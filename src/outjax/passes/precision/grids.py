@@ -27,6 +27,10 @@ class Grid(NamedTuple):
         scale = float(F32.type(max((high - low) / 255 or 1 / 255, SMALLEST_SCALE)))
         return cls(scale, round(-128 - low / scale))
 
+    def centred(self) -> "Grid":
+        """As wide, with a zero point of 0."""
+        return Grid(float(F32.type(self.scale * (128 + abs(self.zero_point)) / 128)), 0)
+
     def zero(self, dtype: np.dtype) -> np.ndarray:
         return np.asarray(self.zero_point + 128 * (dtype.kind == "u"), dtype)
 

@@ -61,9 +61,10 @@ class Integers:
         may_round: Callable[[Node], bool],
         *,
         whatever_the_loss: bool,
+        is_symmetric: bool = False,
     ) -> None:
         self._measured, self._kernels, self._may_round = measured, kernels, may_round
-        self._is_forced = whatever_the_loss
+        self._is_forced, self._is_symmetric = whatever_the_loss, is_symmetric
         self._ports = {*graph.inputs, *graph.outputs}
         self._grids: dict[Node, Grid] = {}
         self.nodes: set[Node] = set()
@@ -76,7 +77,7 @@ class Integers:
             histogram = self._measured.histogram(node)
             is_whole = node in self._ports or is_constant(node)
             self._grids[node] = histogram.whole() if is_whole else histogram.best()
-        return self._grids[node]
+        return self._grids[node].centred() if self._is_symmetric else self._grids[node]
 
     def _suits(self, x: Node) -> bool:
         histogram = self._measured.histogram(x)

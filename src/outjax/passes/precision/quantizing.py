@@ -160,6 +160,7 @@ def quantize_graphs(
                 arithmetic.integer_kernels,
                 products.__contains__,
                 whatever_the_loss=options.has_integer_ends,
+                is_symmetric=arithmetic.is_symmetric,
             )
         uses += [
             Use(x, function.input_grid(x), partial(function.measured.rows, x.layer)) for x in own

@@ -11,7 +11,8 @@ def _run_in_openvino(job: Job) -> list[np.ndarray]:
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # so it reports nothing
     core = imported("openvino", "openvino").Core()
     model = core.compile_model(str(job.path), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    return list(model(list(job.inputs.values())).to_tuple())
+    writable = [np.array(x) for x in job.inputs.values()]
+    return list(model(writable).to_tuple())
 
 
 def _run_in_opencv(job: Job) -> list[np.ndarray]:

@@ -4,35 +4,43 @@ TensorRT's limits are those of its list of operators. The others' were found by 
 """
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from outjax import ops
 from outjax.errors import Refusal
 from outjax.ir import CONSTANT, Builder, Node, Trait, Type, rewrite
 from outjax.ir.sizes import surely_le
-from outjax.ir.types import BOOL, F16, F32, I32, U8
+from outjax.ir.types import BOOL, F16, F32, I8, I32, U8
 from outjax.ops.declare import broadcast_alike, core_op
-from outjax.passes.analysis import is_tame, lies_within, may_be_nan
+from outjax.passes.analysis import lies_within
 from outjax.passes.legalise import substitutes
 from outjax.passes.legalise.bit_arithmetic import add_bit_arithmetic
 from outjax.passes.legalise.floats_for_integers import compute_in_floats
 from outjax.passes.legalise.support import Support, combines, dtypes, requires, static_shapes
 from outjax.passes.legalise.words import hold_in_words
 from outjax.passes.matching import splat
-from outjax.passes.pipeline import Arithmetic
 from outjax.passes.simplify.control import Loop
 from outjax.passes.tune.unrolling import as_scan, unrolled
+from outjax.passes.weights import Quantized
 from outjax.targets.onnx import opsets
+from outjax.targets.onnx.rules import quantized
 from outjax.targets.onnx.rules.control import has_steps
 from outjax.targets.onnx.rules.indexing import is_scattered_update
 from outjax.targets.onnx.rules.shapes import emit_slice_by_gather
 from outjax.targets.onnx.writer import Writer
 
 NEWEST_OPSET = 20  # TensorRT 10.0's
-ARITHMETIC = Arithmetic(computes_in_half=True)
+ARITHMETIC = replace(
+    quantized.ARITHMETIC,
+    integer_kernels=quantized.ARITHMETIC.integer_kernels - {ops.softmax},
+    activations=I8,
+    is_symmetric=True,
+)
 PORT_DTYPES = (BOOL, U8, I32, F16, F32)
 _NEWEST_BY_DEFAULT = 17
 _MOST_UNROLLED_NODES = 2000  # consumers take minutes to load several times as many
@@ -76,10 +84,6 @@ def _integers(support: Support) -> None:
     square = _words & requires("a square", lambda node: node.inputs[0] is node.inputs[1])
     support.substitutes(lambda x, _: x * (x + 1) - x, ops.mul, when=square)  # tract's is in floats
     support.withholds(ops.eq, ops.pad, when=dtypes(BOOL))
-
-
-def _may_lose_nan(node: Node) -> bool:
-    return any(may_be_nan(x) and not is_tame(x) for x in node.inputs)
 
 
 def _has_few_rows(node: Node) -> bool:
@@ -131,6 +135,7 @@ def _layers(support: Support) -> None:
     broadcasts = _floats & requires("a broadcast", _broadcasts_variables)
     support.emitters[ops.add].insert(0, (broadcasts, _emit_broadcasting_add))
     support.withholds(ops.hard_swish, ops.mish)
+    support.withholds(ops.linear, when=dtypes(F16))  # tract's Gemm gives float32
     support.withholds(ops.logsumexp)  # tract's overflows
     support.withholds(ops.filtered_resize)  # most ignore or refuse `antialias`
     pools = (ops.max_pool, ops.avg_pool)
@@ -195,12 +200,46 @@ def _control(support: Support) -> None:
     support.replaces(ops.scan, when=requires("an inner loop", _holds_a_loop))(_without_inner_loops)
 
 
+def _is_on_codes(node: Node) -> bool:
+    """TensorRT's zero points are 0."""
+    if node.op in (ops.quantize, ops.dequantize):
+        return bool(Quantized.of(node)) or splat(node.inputs[2]) == 0
+    return node.op in (ops.reshape, ops.transpose) and node.dtype == I8
+
+
+def _is_by_channel(node: Node) -> bool:
+    weights = Quantized.of(node)
+    axis = int(np.argmax(weights.scales.shape or 0)) if weights else 0
+    return bool(
+        weights and weights.bits == 8 and weights.is_symmetric and weights.has_channels_along(axis)
+    )
+
+
+def _quantization(support: Support) -> None:
+    """TensorRT takes int8 only in DequantizeLinear, and int32 not even there."""
+    support.withholds(ops.quantized_linear)
+    of_codes = requires("codes", lambda node: node.inputs[0].op is ops.dequantize)
+    support.withholds(ops.softmax, when=of_codes)  # tract's integer kernel is wrong
+    support.substitutes(substitutes.lookup_after_decoding, ops.quantized_lookup)
+    by_channel = dtypes(I8) & requires("float32", lambda x: x.dtype == F32 and _is_by_channel(x))
+    is_bias = dtypes(I32) & requires("constants", Quantized.of)
+    support.emitters[ops.dequantize][:0] = [
+        (by_channel, quantized.emit_dequantize_linear),
+        (is_bias, lambda out, node: out.constant(Quantized.of(node), node.dtype)),
+    ]
+
+
 @functools.cache
 def support_for(opset: int | None) -> Support:
     support = Support("Portable ONNX", opsets.support_for(opset or _NEWEST_BY_DEFAULT))
-    for narrow in (_indexing, _integers, _layers, _control):
+    for narrow in (_indexing, _integers, _layers, _control, _quantization):
         narrow(support)
-    loses_nan = _floats & requires("NaN", _may_lose_nan)
-    support.replaces(ops.maximum, ops.minimum, when=loses_nan)(substitutes.select_extreme)
-    hold_in_words(support, computed=(I32, F16, F32), at_ports=PORT_DTYPES)
+    substitutes.keep_nan_in_extremes(support)
+    hold_in_words(
+        support,
+        (I32, F16, F32),
+        PORT_DTYPES,
+        lambda out, x: out.cast(*x.inputs, x.dtype),
+        _is_on_codes,
+    )
     return support

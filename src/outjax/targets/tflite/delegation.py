@@ -72,7 +72,4 @@ def delegation_notes(operators: list[Operator]) -> list[str]:
     left = [operator for operator in operators if not is_delegated(operator)]
     if not left:
         return ["XNNPACK takes the whole graph."]
-    notes = [f"XNNPACK does not take {len(left)} of {len(operators)} operators: {listing(left)}."]
-    if stablehlo := [operator for operator in left if operator.name.startswith("STABLEHLO_")]:
-        notes.append(f"StableHLO builtins, which need a recent runtime: {listing(stablehlo)}.")
-    return notes
+    return [f"XNNPACK does not take {len(left)} of {len(operators)} operators: {listing(left)}."]

@@ -3,7 +3,10 @@
 Runtimes refuse a version that they do not know, and delegates one newer than they implement.
 """
 
+from collections.abc import Sequence
+
 from outjax.ir.types import BF16, BOOL, F16, F64, I4, I8, I16, I32, I64, U16, U32
+from outjax.targets.tflite.delegation import listing
 from outjax.targets.tflite.model import Operator
 
 _LOWEST = {"BROADCAST_TO": 2}
@@ -55,6 +58,13 @@ _BY_RANK = {
     "TRANSPOSE": 4,
 }
 
+# The first release of LiteRT that runs each version which tflite-runtime 2.14 lacks.
+_FIRST_RELEASE = {
+    ("CAST", 7): "1.2",
+    ("FULLY_CONNECTED", 12): "1.0",
+    ("STABLEHLO_COMPOSITE", 1): "1.0",
+}
+
 
 def _by_feature(operator: Operator) -> int:
     options, operands = operator.options, operator.operands
@@ -87,3 +97,20 @@ def version_of(operator: Operator) -> int:
     if name in _BY_RANK and len(operator.outputs[0].shape) > 4:
         version = max(version, _BY_RANK[name])
     return version
+
+
+def _first_release(operator: Operator) -> str | None:
+    if any(x.dtype == I4 for x in operator.operands):
+        return "2.4"
+    return _FIRST_RELEASE.get((operator.name, version_of(operator)))
+
+
+def runtime_notes(operators: Sequence[Operator]) -> list[str]:
+    """What keeps a file from tflite-runtime 2.14."""
+    newer = {x: release for x in operators if (release := _first_release(x))}
+    if not newer:
+        return []
+    release = max(newer.values())
+    causes = listing(x for x in newer if newer[x] == release)
+    note = f"The file needs LiteRT {release} or later, for {causes}."
+    return [note + " Earlier ones may load 4-bit weights and misread them." * (release == "2.4")]

@@ -52,7 +52,7 @@ def _emit_quantize(out: Writer, node: Node) -> str:
 
 
 @RULES.emits(ops.dequantize, when=requires("a kernel to join", lambda node: node.attrs["fused"]))
-def _emit_fused_dequantize(out: Writer, node: Node) -> str:
+def emit_dequantize_linear(out: Writer, node: Node) -> str:
     if (weights := Quantized.of(node)) is None:
         return out("DequantizeLinear", *node.inputs)
     shape = (-1,) if weights.scales.size > 1 else ()

@@ -13,21 +13,21 @@ from jax import Array
 
 from outjax import ops
 from outjax.ir import CONSTANT, Builder, Node, Shape, Trait, Type
-from outjax.ir.types import BOOL, F32, I8, I32, U8
-from outjax.passes.analysis import is_tame, may_be_nan, value_range
+from outjax.ir.types import BOOL, F16, F32, I8, I32, U8
+from outjax.passes.analysis import is_tame, value_range
 from outjax.passes.legalise import substitutes
 from outjax.passes.legalise.bit_arithmetic import add_bit_arithmetic
 from outjax.passes.legalise.floats_for_integers import compute_in_floats
+from outjax.passes.legalise.substitutes import shows_nan
 from outjax.passes.legalise.support import Support, dtypes, requires
 from outjax.passes.legalise.words import hold_in_words
 from outjax.passes.matching import is_constant, replaced, reshaped, splat
-from outjax.passes.pipeline import Arithmetic
 from outjax.targets.tflite.model import Tensor
-from outjax.targets.tflite.profiles.common import narrowed
+from outjax.targets.tflite.profiles.common import emit_cast, is_on_codes, narrowed
 from outjax.targets.tflite.rules.reductions import position_of, ranked
+from outjax.targets.tflite.rules.weights import as_float32
 from outjax.targets.tflite.writer import Operand, Writer
 
-ARITHMETIC = Arithmetic()
 PORT_DTYPES = (BOOL, I8, U8, I32, F32)  # those that its buffers hold
 _SCATTER_BLOCK = 1 << 22
 _floats, _stored = dtypes(F32), dtypes(BOOL, I32, F32)
@@ -103,18 +103,14 @@ def _emit_argmax(out: Writer, node: Node) -> Tensor:
     return out.reshape(position_of(out, "ARG_MAX", ranks, 2), node.shape)
 
 
-def _loses_nan(x: Node) -> bool:
-    return may_be_nan(x) and not is_tame(x)
-
-
 def _emit_exp_or_log(out: Writer, node: Node) -> Tensor:
     """EXP of NaN is infinite, and LOG takes a magnitude."""
     [x] = node.inputs
     y = out.elementwise(node.op.name.upper(), x)
-    if node.op is ops.log and (_loses_nan(x) or value_range(x)[0] < 0):
+    if node.op is ops.log and (shows_nan(x) or value_range(x)[0] < 0):
         is_defined = out.builtin("LESS_EQUAL", [np.float32(0), x], x.type.with_dtype(BOOL))
         return _selected(out, is_defined, y, np.float32(np.nan), node.type)
-    return _selected(out, _is_number(out, x), y, x, node.type) if _loses_nan(x) else y
+    return _selected(out, _is_number(out, x), y, x, node.type) if shows_nan(x) else y
 
 
 def _emit_extreme(out: Writer, node: Node) -> Tensor:
@@ -130,7 +126,7 @@ def _emit_extreme(out: Writer, node: Node) -> Tensor:
     if y.shape != node.shape:
         others = out.sizes(axis for axis in node.attrs["axes"] if y.shape[axis] != 1)
         y = out.builtin(name, [y, others], node.type, keep_dims=True)
-    if not _loses_nan(x):
+    if not shows_nan(x):
         return y
     flags = out.builtin("CAST", [_is_number(out, x)], x.type)
     least = out.builtin("REDUCE_MIN", [flags, axes], node.type, keep_dims=True)
@@ -215,11 +211,20 @@ def _replace_emitters(support: Support) -> None:
     emits(lambda out, x: out.elementwise("LOGICAL_NOT", *x.inputs), ops.bit_not, when=dtypes(BOOL))
     emits(_emit_select, ops.select)
     emits(lambda out, x: _stretched(out, x.inputs[0], x.shape), ops.broadcast)
+    widened = dtypes(F16) & requires("weights", _is_narrow_weight)
+    emits(lambda out, x: as_float32(out, x.inputs[0].array), ops.convert, when=widened)
     emits(_emit_lookup, ops.lookup)
     emits(_emit_reverse, ops.reverse)
     emits(_emit_argmax, ops.argmax, ops.argmin, when=dtypes(I32, F32))
     emits(_emit_exp_or_log, ops.exp, ops.log, when=_floats)
     emits(_emit_extreme, ops.reduce_max, ops.reduce_min, when=_floats)
+
+
+def _is_narrow_weight(node: Node) -> bool:
+    """The accelerator decodes those when it loads the file."""
+    is_widened = node.op is ops.convert and node.data_dtype == F16 and node.dtype == F32
+    is_product = node.op is ops.quantized_linear and node.dtype == F32
+    return is_on_codes(node) or is_product or (is_widened and node.inputs[0].op is CONSTANT)
 
 
 @functools.cache
@@ -230,8 +235,6 @@ def gpu_support() -> Support:
         del support.emitters[op]
     add_bit_arithmetic(support)
     compute_in_floats(support, ops.cumsum, ops.scatter_rows)
-    loses_nan = requires("NaN", lambda node: any(map(_loses_nan, node.inputs)))
-    support.replaces(ops.maximum, ops.minimum, when=_floats & loses_nan)(substitutes.select_extreme)
     by_constant = _floats & requires(
         "a constant first", lambda n: is_constant(n.inputs[0]) and not is_constant(n.inputs[1])
     )
@@ -248,5 +251,6 @@ def gpu_support() -> Support:
     support.replaces(*_BINARY, *by_axes, when=mistaken)(_with_a_batch_of_one)
     support.substitutes(substitutes.update_by_select, ops.dynamic_update_slice, when=fixed)
     support.substitutes(substitutes.pad_by_concat, ops.pad, when=odd_fill)
-    hold_in_words(support, computed=(I32, F32), at_ports=PORT_DTYPES)
+    support.substitutes(substitutes.lookup_after_decoding, ops.quantized_lookup)
+    hold_in_words(support, (I32, F32), PORT_DTYPES, emit_cast, _is_narrow_weight)
     return support

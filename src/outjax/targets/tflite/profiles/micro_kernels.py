@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from outjax.errors import Problem, UnsupportedOpError
-from outjax.ir.types import is_float
+from outjax.ir.types import I4, U8, is_float
 from outjax.targets.tflite.model import RESOURCE, Operator
 
 # Most methods of MicroMutableOpResolver are named after their builtin, in other letter case.
@@ -34,3 +34,22 @@ def refuse_floats(operators: Sequence[Operator]) -> None:
             Problem(f"{x.name} would stay in float32, in a file of integers.", x.source, remedy)
             for x in causes
         )
+
+
+def _lack(operator: Operator) -> str | None:
+    dtypes = {x.dtype for x in (*operator.operands, *operator.outputs)}
+    if I4 in dtypes:
+        return f"no {operator.name} of 4-bit weights"
+    if operator.name == "CAST" and U8 in dtypes:
+        return "no CAST to uint8"
+    scaling = operator.operands[0].scaling if operator.name == "DEQUANTIZE" else None
+    return "no DEQUANTIZE by channel" if scaling and scaling.scales.array.size > 1 else None
+
+
+def refuse_missing(operators: Sequence[Operator]) -> None:
+    """What the rules cannot tell before the operators are written."""
+    lacks = ((lack, operator.source) for operator in operators if (lack := _lack(operator)))
+    if problems := [
+        Problem(f"TFLite Micro has {lack}.", source, "Use int8.") for lack, source in lacks
+    ]:
+        raise UnsupportedOpError.listing(problems)

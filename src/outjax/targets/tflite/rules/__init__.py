@@ -15,6 +15,9 @@ from outjax.targets.tflite.rules import (  # noqa: F401 - each module adds its r
     shapes,
     workarounds,
 )
+from outjax.targets.tflite.rules.old_kernels import keep_to_old_kernels
 from outjax.targets.tflite.rules.table import RULES
+
+keep_to_old_kernels(RULES)
 
 __all__ = ["RULES"]

@@ -4,10 +4,12 @@ import numpy as np
 
 from outjax.ir import Data, Type
 from outjax.ir.types import F16, F32, I4, I8, I32
+from outjax.passes.legalise.support import Support
 from outjax.passes.weights import Quantized
 from outjax.targets.tflite.model import Scaling, Tensor
 from outjax.targets.tflite.writer import Writer
 
+WITH_ONE_SCALE: set[Support] = set()  # the consumers whose DEQUANTIZE reads no more
 _SMALLEST_BLOCK = 32  # of XNNPACK's kernel
 
 
@@ -40,7 +42,8 @@ def decoded(out: Writer, weights: Quantized) -> Tensor:
     if weights.codes.dtype == I32:
         return out.tensor(np.asarray(weights))
     result = Type(weights.shape, F32)
-    if codes := by_channel(weights, int(np.argmax(weights.scales.shape or 0))):
+    codes = by_channel(weights, int(np.argmax(weights.scales.shape or 0)))
+    if codes and (weights.fused or out.support not in WITH_ONE_SCALE):
         return out.builtin("DEQUANTIZE", [codes], result)
     split = weights.with_block_axes()
     codes = Tensor(Type(split.shape, I4 if split.bits == 4 else I8), Data(split.codes))
