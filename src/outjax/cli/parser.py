@@ -131,6 +131,7 @@ def _add_writing(command: argparse.ArgumentParser) -> None:
     add("--x64", action="store_true", help="turn on JAX's 64-bit types")
     add("--machine", metavar="NAME", help="what C is tuned for: x86-64, aarch64 or cortex-m")
     add("--profile", type=str.lower, help="keep to what a consumer takes: portable, gpu or micro")
+    add("--assume-valid", action="store_true", help="promise indices in range and no NaN")
     add("--opset", type=int, help="the ONNX opset")
     add("--runtime", metavar="SOURCE", help="a page's WebGPU runtime: npm, cdn, none or a folder")
     add = command.add_argument_group("precision").add_argument

@@ -23,6 +23,7 @@ _SAME_NAMES = (
 def export_options(arguments: argparse.Namespace) -> dict[str, Any]:
     options = {name: getattr(arguments, name) for name in _SAME_NAMES}
     options["check"], options["keep_unused"] = not arguments.no_check, not arguments.drop_unused
+    options["assume_valid"] = arguments.assume_valid
     options["with_gradient"] = arguments.with_gradient or None
     return {name: value for name, value in options.items() if value is not None}
 

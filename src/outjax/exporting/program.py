@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from outjax.errors import UsageError
 from outjax.exporting.check import Checker
 from outjax.exporting.consumers import check_in_consumers
@@ -19,8 +21,10 @@ from outjax.files.storage import size_on_disk, staged
 from outjax.frontend.mistakes import faults_explained
 from outjax.frontend.state import Model
 from outjax.ir import Trait, format_graph
+from outjax.passes.analysis import assuming_no_nan
 from outjax.passes.precision.options import read_options
 from outjax.passes.recognise import near_misses
+from outjax.passes.unguarding import without_guards
 from outjax.targets.protocol import Function, Target
 from outjax.targets.registry import choose_format
 
@@ -59,11 +63,13 @@ class Program:
         keep_float: str | Sequence[str] | None = None,
         io_dtype: str | None = None,
         max_error: float | None = None,
+        assume_valid: bool = False,
         **options: Any,
     ) -> Report:
         """Write the program, run it in its runtime against JAX, and only then put it at `path`.
 
         docs/quantization.md has the options from `precision` to `max_error`.
+        `assume_valid` promises that indices are in range and nothing is NaN, so their guards go.
         Other options belong to the format, such as ONNX's `opset`.
         """
         path = Path(path).expanduser()
@@ -74,6 +80,10 @@ class Program:
             options |= {} if with_gradient is None else {"with_gradient": with_gradient}
         elif with_gradient:
             functions = [each for function in functions for each in with_its_gradient(function)]
+        if not isinstance(assume_valid, bool | np.bool_):
+            raise UsageError(f"assume_valid={assume_valid!r} is neither True nor False.")
+        if assume_valid:
+            functions = [replace(f, imported=without_guards(f.imported)) for f in functions]
         target = chosen.make_target(options)
         if len(self._functions) > 1 and not target.holds_several_functions:
             raise UsageError(f"The {format} format holds one function. Export each on its own.")
@@ -97,7 +107,7 @@ class Program:
                 return lossy.measure(checker)
             return Loss(max(checker.check(case) for f in functions for case in to_check(f)))
 
-        with staged(path.resolve()) as draft:
+        with staged(path.resolve()) as draft, assuming_no_nan(assume_valid):
             written = target.write(functions, draft)
             checker = Checker(target, draft, rtol, atol)
             loss = verify(checker) if check else Loss()

@@ -77,6 +77,7 @@ from outjax.ops.elementwise import (
 from outjax.ops.images import avg_pool, conv, conv_transpose, max_pool, sum_pool
 from outjax.ops.indexing import (
     bincount,
+    clamp_into,
     dynamic_slice,
     dynamic_update_slice,
     gather_nd,
@@ -139,6 +140,7 @@ __all__ = [
     "bitcast",
     "broadcast",
     "ceil",
+    "clamp_into",
     "composite",
     "concat",
     "cond",

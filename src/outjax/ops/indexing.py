@@ -67,12 +67,18 @@ def dynamic_update_slice(x: Array, update: Array, *starts: Array) -> Array:
     return lax.dynamic_update_slice(x, update, starts)
 
 
+@defined_op(like_first)
+def clamp_into(index: Array, *, last: Dim) -> Array:
+    """An op of its own until `simplify`, so that `assume_valid` can tell it from a user's clip."""
+    return jnp.minimum(jnp.maximum(index, 0), jnp.asarray(last, I32))
+
+
 def clamp_index(index: Array, last: Dim) -> Array:
     """An index of any integer type as an int32 in `[0, last]`."""
     if not np.can_cast(index.dtype, I32):
         limits = np.iinfo(I32)
         index = jnp.clip(index, 0 if index.dtype.kind == "u" else limits.min, limits.max)
-    return jnp.minimum(jnp.maximum(index.astype(I32), 0), jnp.asarray(last, I32))
+    return clamp_into(index.astype(I32), last=last)
 
 
 @high_level_op(_taken, controls=(1,))

@@ -52,9 +52,11 @@ def _finite_in_order(x: Array) -> Array:
     return jnp.clip(x * (1 - info.epsneg), info.min, info.max)
 
 
-def _ascending(key: Array) -> Array:
+def _ascending(key: Array, has_nan: bool) -> Array:
     """The positions that sort the last axis stably. Zeros are equal, and NaN comes last."""
-    if is_float(key.dtype):
+    if not has_nan and key.dtype == F32:
+        rank = jnp.where(key == 0, 0, -key)
+    elif is_float(key.dtype):
         rank = jnp.where(key == key, jnp.where(key == 0, 0, -_finite_in_order(key)), -jnp.inf)
     else:
         rank = ~signed_in_order(key)
@@ -62,16 +64,18 @@ def _ascending(key: Array) -> Array:
 
 
 @primitive("sort")
-def sort(*operands: Array, dimension: int, num_keys: int) -> tuple[Array, ...]:
+def sort(
+    *operands: Array, dimension: int, num_keys: int, has_nan: bool = True
+) -> tuple[Array, ...]:
     """One stable pass for each key, the least significant first."""
     if operands[0].size == 0:
         return operands
     rows = [jnp.moveaxis(x, dimension, -1) for x in operands]
     parts = ((x.real, x.imag) if is_complex(x.dtype) else (x,) for x in rows[:num_keys])
     *earlier, last = [key for keys in parts for key in keys]
-    order = _ascending(last)
+    order = _ascending(last, has_nan)
     for key in reversed(earlier):
-        order = take_along(order, _ascending(take_along(key, order)))
+        order = take_along(order, _ascending(take_along(key, order), has_nan))
     return tuple(jnp.moveaxis(take_along(x, order), -1, dimension) for x in rows)
 
 
@@ -93,10 +97,12 @@ def sorts_together(x: Array, y: Array) -> Array:
     return (x == y) | ((x != x) & (y != y))
 
 
-def _total_order(x: Array) -> Array:
+def _total_order(x: Array, has_nan: bool) -> Array:
     """Ranks that put -NaN < -inf < -0 < 0 < inf < NaN."""
     if not is_float(x.dtype):
         return signed_in_order(x)
+    if not has_nan and x.dtype == F32:
+        return jnp.where(sign_bit(x), jnp.minimum(x, -np.finfo(F32).tiny), x)
     rank = _finite_in_order(x)
     is_number = x == x
     negative = jnp.where(is_number, jnp.minimum(rank, -np.finfo(rank.dtype).tiny), -jnp.inf)
@@ -104,13 +110,13 @@ def _total_order(x: Array) -> Array:
 
 
 @primitive("top_k")
-def top_k(x: Array, *, k: Dim, axis: int = -1) -> tuple[Array, Array]:
+def top_k(x: Array, *, k: Dim, axis: int = -1, has_nan: bool = True) -> tuple[Array, Array]:
     rows = jnp.moveaxis(x, axis, -1)
     if k == 0 or x.size == 0:
         order = jnp.zeros((*rows.shape[:-1], k), np.int32)
         values = order.astype(x.dtype)
     else:
-        order = ordered_top_k(_total_order(rows), k=k)[1]
+        order = ordered_top_k(_total_order(rows, has_nan), k=k)[1]
         values = take_along(rows, order)
     return jnp.moveaxis(values, -1, axis), jnp.moveaxis(order, -1, axis)
 

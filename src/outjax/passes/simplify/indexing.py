@@ -25,6 +25,12 @@ def _running_count(b: Builder, node: Node) -> Node | None:
     return b(ops.broadcast, b(ops.add, counting, 1), shape=node.shape)
 
 
+@RULES.on(ops.clamp_into)
+def _clamp_as_bounds(b: Builder, node: Node) -> Node:
+    last = b(ops.free_size, value=node.attrs["last"], dtype=I32)
+    return b(ops.minimum, b(ops.maximum, *node.inputs, 0), last)
+
+
 @RULES.on(ops.take)
 def _take_in_range(b: Builder, node: Node) -> Node | None:
     (x, indices, _), axis = node.inputs, node.attrs["axis"]

@@ -9,6 +9,8 @@ from outjax import ops
 from outjax.ir import Node, Shape
 from outjax.ir.sizes import is_static
 from outjax.ir.types import BOOL, F32, F64, I64
+from outjax.passes.analysis import needs_nan_guard
+from outjax.passes.legalise.substitutes import before_wrapping
 from outjax.passes.legalise.support import combines, dtypes
 from outjax.passes.matching import splat
 from outjax.targets.onnx.rules.table import INTEGERS, RULES, SINCE_OPSET, is_storable
@@ -23,7 +25,10 @@ _END = np.iinfo(I64).max
 
 @RULES.emits(ops.lookup, when=is_storable)
 def _emit_lookup(out: Writer, node: Node) -> str:
-    return out("Gather", *node.inputs, axis=node.attrs["axis"])
+    """Gather counts negative indices from the end by itself, though not in every consumer."""
+    x, indices = node.inputs
+    plain = out.shared.for_cpu and before_wrapping(node)
+    return out("Gather", x, plain or indices, axis=node.attrs["axis"])
 
 
 @RULES.emits(ops.gather_nd, when=is_storable)
@@ -73,7 +78,7 @@ def _emit_scatter_rows(out: Writer, node: Node) -> str:
         return out("ScatterElements", into, places, values, **reduction)
 
     result = scatter(x, updates, combine)
-    if combine not in ("min", "max") or node.dtype not in (F32, F64):
+    if combine not in ("min", "max") or not any(map(needs_nan_guard, (x, updates))):
         return result
     # The kernel's comparisons lose NaN, and its sums do not.
     zero = out.constant(0, node.dtype)

@@ -10,7 +10,7 @@ from outjax.ir import Node
 from outjax.ir.sizes import is_static, surely_le
 from outjax.ir.types import F32, F64, I32, I64
 from outjax.ops.shapes import Axes
-from outjax.passes.analysis import may_be_nan, value_range
+from outjax.passes.analysis import needs_nan_guard, value_range
 from outjax.passes.legalise.support import dtypes, requires
 from outjax.targets.onnx.rules.table import FLOATS, RULES, is_float, is_orderable
 from outjax.targets.onnx.writer import Writer
@@ -55,7 +55,9 @@ def _sums_few_squares(node: Node) -> bool:
 def reduce_directly(out: Writer, node: Node, keepdims: int = 1) -> str | None:
     """The reduction as one node, if one is enough."""
     [x] = node.inputs
-    if node.op not in _OPERATORS or (node.op in (ops.reduce_max, ops.reduce_min) and may_be_nan(x)):
+    if node.op not in _OPERATORS or (
+        node.op in (ops.reduce_max, ops.reduce_min) and needs_nan_guard(x)
+    ):
         return None
     if out.shared.for_cpu and _sums_few_squares(node) and out.graph.uses[x] == 1:
         return _reduce(out, node, x.inputs[0], "ReduceSumSquare", keepdims)
@@ -118,7 +120,7 @@ def _emit_reduce_max(out: Writer, node: Node) -> str:
 def _emit_argmax(out: Writer, node: Node) -> str:
     [x], [axis] = node.inputs, node.attrs["axes"]
     position = out("ArgMax" if node.op is ops.argmax else "ArgMin", x, axis=axis)
-    if may_be_nan(x):
+    if needs_nan_guard(x):
         first_nan = out("ArgMax", out.cast(out("IsNaN", x), I32), axis=axis)
         any_nan = out("IsNaN", _sum_of_magnitudes(out, node))
         position = out("Where", any_nan, first_nan, position)

@@ -9,10 +9,11 @@ from outjax.ir import CONSTANT, Builder, Dim, Node, Type
 from outjax.ir.sizes import is_symbolic
 from outjax.ir.types import F32, I32, I64
 from outjax.ops.declare import core_op
+from outjax.passes.legalise.substitutes import before_wrapping
 from outjax.passes.legalise.support import combines, dtypes, requires
 from outjax.passes.matching import splat
 from outjax.targets.tflite.model import Tensor
-from outjax.targets.tflite.rules.table import COPIED, RULES, emit_as
+from outjax.targets.tflite.rules.table import COPIED, RULES, emit_as, is_for_cpu
 from outjax.targets.tflite.rules.weights import as_float32, weights_of
 from outjax.targets.tflite.writer import Operand, Writer
 
@@ -37,6 +38,9 @@ def _emit_lookup(out: Writer, node: Node) -> Tensor:
     run = 1 if after else _run_length(indices, length)
     weights = weights_of(x) if x.op is ops.convert else None
     table = out.tensor(x) if weights is None else as_float32(out, weights)
+    if is_for_cpu(out) and (plain := before_wrapping(node)):
+        wrapped = out.elementwise("FLOOR_MOD", plain, length)
+        return out.builtin("GATHER", [table, wrapped], node.type, axis=axis)
     if run == 1 or weights is not None:
         return out.builtin("GATHER", [table, indices], node.type, axis=axis)
     # The kernel makes one copy for each index, so a run becomes a row.

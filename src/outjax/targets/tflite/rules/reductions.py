@@ -7,7 +7,7 @@ import numpy as np
 from outjax import ops
 from outjax.ir import Node, Type
 from outjax.ir.types import BOOL, F32, I32, I64
-from outjax.passes.analysis import may_be_nan
+from outjax.passes.analysis import needs_nan_guard
 from outjax.passes.legalise.support import dtypes
 from outjax.targets.tflite.model import Tensor
 from outjax.targets.tflite.rules.table import RULES, at_full_size, few_axes, floats, numbers
@@ -38,7 +38,7 @@ def _emit_any_or_all(out: Writer, node: Node) -> Tensor:
 def _emit_extreme(out: Writer, node: Node) -> Tensor:
     [x] = node.inputs
     result = _reduce(out, node.op.name.upper(), x, node)
-    if x.dtype == F32 and may_be_nan(x):  # which the kernels skip
+    if x.dtype == F32 and needs_nan_guard(x):  # which the kernels skip
         return out.elementwise("SUB", result, _reduce(out, "SUM", nan_or_zero(out, x), node))
     return result
 
@@ -63,7 +63,7 @@ def ranked(
     direction = sign if node.op is ops.argmax else -sign
     if x.dtype == I32:
         return x if direction == 1 else out.elementwise("SUB", -1, x)
-    if not may_be_nan(node.inputs[0]):
+    if not needs_nan_guard(node.inputs[0]):
         return x if direction == 1 else out.elementwise("MUL", x, -1)
     # The kernels skip NaN. Each float moves one step towards zero, so that infinity is free for it.
     moved = out.elementwise("MUL", x, direction * (1 - _FLOAT.epsneg))

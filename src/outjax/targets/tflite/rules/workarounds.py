@@ -14,7 +14,7 @@ from outjax.ir import Node, Op, Trait
 from outjax.ir.sizes import is_symbolic
 from outjax.ir.types import BOOL
 from outjax.ops.declare import core_op, like_first
-from outjax.passes.analysis import is_tame, may_be_nan, value_range
+from outjax.passes.analysis import is_tame, needs_nan_guard, value_range
 from outjax.passes.legalise.support import requires
 from outjax.targets.tflite.delegation import MOST_AXES
 from outjax.targets.tflite.model import Tensor
@@ -41,12 +41,12 @@ def _emit_maximum(out: Writer, node: Node) -> Tensor:
     """The kernels return one operand when either is NaN. With a number first, they are clamps."""
     x, y = sorted(node.inputs, key=is_number)
     name = node.op.name.upper()
-    if is_number(y) and not may_be_nan(y):
+    if is_number(y) and not needs_nan_guard(y):
         if node.op is ops.maximum and y.array.item() == 0 and x.shape == node.shape:
             return activated(out, x, "RELU") or out.elementwise("RELU", x)
         return out.reshape(out.elementwise(name, y.array.reshape(()), x), node.shape)
     result = out.elementwise(name, x, y)
-    for operand in filter(may_be_nan, (x, y)):
+    for operand in filter(needs_nan_guard, (x, y)):
         result = out.elementwise("SUB", result, nan_or_zero(out, operand))
     return result
 
@@ -59,14 +59,14 @@ def _emit_exp(out: Writer, node: Node) -> Tensor:
     else:
         result = out.elementwise("SQUARE", out.elementwise("EXP", out.elementwise("MUL", x, 0.5)))
     # EXP gives 0 for NaN.
-    return out.elementwise("ADD", result, nan_or_zero(out, x)) if may_be_nan(x) else result
+    return out.elementwise("ADD", result, nan_or_zero(out, x)) if needs_nan_guard(x) else result
 
 
 @RULES.emits(ops.log, when=floats)
 def _emit_log(out: Writer, node: Node) -> Tensor:
     """LOG is wrong beyond its limit, and for infinity and NaN. What lies beyond is added."""
     [x] = node.inputs
-    if value_range(x)[1] <= _LOG_LIMIT and not may_be_nan(x):
+    if value_range(x)[1] <= _LOG_LIMIT and not needs_nan_guard(x):
         return out.elementwise("LOG", x)
     result = out.elementwise("LOG", out.elementwise("MINIMUM", _LOG_LIMIT, x))
     # Beside a result of 88 a straight line serves. Its slope is subnormal, so it takes two steps.
