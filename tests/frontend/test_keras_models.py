@@ -53,6 +53,21 @@ def test_inputs_outputs_and_layers_keep_their_names(args, shapes, names, keras, 
     assert_same(runner.open_session(path).run(None, named), expected)
 
 
+def test_a_subclass_takes_its_list_of_inputs_and_runs_as_in_predict(keras, path):
+    class Noisy(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.flip = keras.layers.RandomFlip()  # which trains unless it is told not to
+
+        def call(self, pair):
+            return self.flip(pair[0]) - pair[1]
+
+    images = [normal(4, 3, 3, 1, seed=n) for n in range(2)]
+    signature = outjax.export(Noisy(), images, path, check=False).signatures[MAIN]
+    assert [port.name for port in signature.inputs] == ["pair_0", "pair_1"]
+    assert_same(runner.run_file(path, images), images[0] - images[1])
+
+
 def test_the_error_of_a_layer_is_its_real_cause(keras, path):
     class Gate(keras.layers.Layer):
         def call(self, x):
@@ -93,7 +108,8 @@ def test_a_stateful_layer_streams(keras, tmp_path):
     chunks = [normal(1, 5, 4, seed=n) for n in range(3)]
     with pytest.raises(TraceError, match=r'(?s)variables: .*memory/.*state="ports"'):
         outjax.export(model, chunks[0], path)
-    outjax.export(model, chunks[0], path, state="internal", check=False)
+    report = outjax.export(model, chunks[0], path, state="internal", check=False)
+    assert [port.name for port in report.signatures[MAIN].inputs] == ["inputs"]
     run = Runner(path)
     for x in chunks:
         assert_same(run(x), model(x))

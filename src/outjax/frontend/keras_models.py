@@ -1,5 +1,6 @@
 """A Keras model takes all its inputs as one argument, and has its own names for them."""
 
+import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -19,15 +20,29 @@ def _ends(fn: Any, side: str) -> list[Any]:
     return list(getattr(fn, side, None) or ()) if _is_layer(fn) else []
 
 
+def _has_no_place_for(layer: Any, second: Any) -> bool:
+    parameters = inspect.signature(layer.call).parameters.values()
+    places = [x for x in parameters if x.kind <= x.VAR_POSITIONAL]
+    if len(places) == 1:
+        return places[0].kind != places[0].VAR_POSITIONAL
+    return bool(places and places[1].name == "training" and getattr(second, "shape", ()))
+
+
 def _lists_the_inputs(fn: Any, args: Sequence[Any]) -> bool:
-    return 1 < len(args) == len(_ends(fn, "inputs")) and jax.tree_util.all_leaves(args)
+    if not _is_layer(fn) or len(args) < 2 or not jax.tree_util.all_leaves(args):
+        return False
+    inputs = _ends(fn, "inputs")
+    return len(args) == len(inputs) if inputs else _has_no_place_for(fn, args[1])
 
 
 def call(fn: Callable[..., Any], args: Sequence[Any]) -> Any:
-    if not _lists_the_inputs(fn, args):
-        return fn(*args)
-    tree = sys.modules["keras"].tree
-    return fn(tree.pack_sequence_as(fn.input, args))  # type: ignore[attr-defined]
+    """A model runs as `predict` has it, since layers that augment data train by default."""
+    keras: Any = sys.modules.get("keras")
+    if _lists_the_inputs(fn, args):
+        nest = fn.input if _ends(fn, "inputs") else list(args)  # type: ignore[attr-defined]
+        args = [keras.tree.pack_sequence_as(nest, args)]
+    is_model = _is_layer(fn) and isinstance(fn, keras.Model)
+    return fn(*args, training=False) if is_model and len(args) == 1 else fn(*args)
 
 
 def parameter_names(fn: Any) -> Iterator[str]:
@@ -37,11 +52,19 @@ def parameter_names(fn: Any) -> Iterator[str]:
 def input_names(fn: Any, args: tuple) -> list[str] | None:
     paths = [path for path, _ in jax.tree.leaves_with_path(args)]
     inputs = _ends(fn, "inputs")
+    if not inputs and _lists_the_inputs(fn, args):
+        return boundary.input_names([next(parameter_names(fn))], (args,))
     if not inputs or len(paths) != len(inputs):
         return None
     if len(args) == 1 and isinstance(args[0], dict):
         return [boundary.joined(*boundary.path_names(path[1:])) for path in paths]
-    return [boundary.joined(tensor.name) for tensor in inputs]
+    # The names that Keras makes up are numbered by what else the process has built.
+    return [
+        "inputs" + f"_{n}" * (len(inputs) > 1)
+        if re.fullmatch(r"keras_tensor(_\d+)?", tensor.name)
+        else boundary.joined(tensor.name)
+        for n, tensor in enumerate(inputs)
+    ]
 
 
 def _chosen_name(layer: Any) -> str | None:

@@ -13,7 +13,7 @@ from outjax.frontend import compat
 
 _LIBRARIES = (
     *("jax", "jaxlib", "numpy", "flax", "equinox", "haiku", "optax", "diffrax", "lineax"),
-    *("optimistix", "numpyro", "chex", "jaxtyping", "einops", "keras", "tensorflow"),
+    *("optimistix", "numpyro", "chex", "jaxtyping", "einops", "keras", "optree", "tensorflow"),
 )
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _KERAS_FOLDER = f"{os.sep}keras{os.sep}"
