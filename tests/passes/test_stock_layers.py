@@ -110,6 +110,7 @@ KERAS = [
     ("GRU", SEQUENCE, lambda k: [k.GRU(3)]),
     ("LSTM", IDS, lambda k: [masking(k), k.Bidirectional(k.LSTM(3, return_sequences=True))]),
     ("GRU", IDS, lambda k: [masking(k), k.GRU(3)]),
+    ("GRU", IDS, lambda k: [masking(k), k.GRU(3, reset_after=False)]),
 ]
 LAYERS = [
     pytest.param(build, *layer, id=f"{build.__name__}-{layer[0]}")

@@ -96,6 +96,20 @@ def test_a_masked_lstm_keeps_its_state_through_any_gaps(reverse, tmp_path):
     assert report.operators["LSTM"] == 1
 
 
+@pytest.mark.parametrize("ending", ["onnx", "tflite"])
+def test_a_gru_that_resets_before_its_product(ending, tmp_path):
+    z, r, n = (normal(11, 3, seed=seed) / 3 for seed in range(3))
+
+    def step(h, x):
+        update, reset = (jax.nn.sigmoid(jnp.hstack([x, h]) @ w + w[0]) for w in (z, r))
+        h = (1 - update) * h + update * jnp.tanh(jnp.hstack([x, reset * h]) @ n + n[0])
+        return h, h
+
+    args = normal(2, 3), normal(5, 2, 8)
+    report = assert_exports(lambda h, xs: lax.scan(step, h, xs), args, tmp_path / f"m.{ending}")
+    assert report.high_level_ops["gru"] == 1
+
+
 def test_suppressing_boxes_computes_on_columns_that_are_cut_once(tmp_path):
     def suppress(boxes, scores):
         def step(state):

@@ -92,7 +92,7 @@ def attention(
     return matmul(weights.reshape(*rows, keys), v).reshape(batch, heads, queries, v.shape[3])
 
 
-def _recurrent_type(x: Type, w: Type, r: Type, bias: Type, *rest: Type, reverse: bool) -> list:
+def _recurrent_type(x: Type, w: Type, r: Type, bias: Type, *rest: Type, **_: bool) -> list:
     states = [state for state in rest if state.dtype != BOOL]
     return [*states, x.with_shape((x.shape[0], *states[0].shape))]
 
@@ -126,21 +126,34 @@ def lstm(
 
 @high_level_op(_recurrent_type, controls=(5,))
 def gru(
-    x: Array, w: Array, r: Array, bias: Array, h: Array, *mask: Array, reverse: bool
+    x: Array,
+    w: Array,
+    r: Array,
+    bias: Array,
+    h: Array,
+    *mask: Array,
+    reverse: bool,
+    reset_first: bool = False,
 ) -> tuple[Array, Array]:
     """Over `[time, batch, in]`, giving the last `h` and every `h`. A mask is as in `lstm`.
 
     Columns of `w [in, 3n]` and `r [n, 3n]` are the update, reset and candidate gates. `bias [6n]`
-    holds the bias of `w` and then that of `r`; the reset gate applies after the latter.
+    holds the bias of `w` and then that of `r`; the reset gate applies after the latter, or with
+    `reset_first` to `h`.
     """
     n = h.shape[1]
 
     def step(hidden: Array, item: tuple) -> tuple[Array, Array]:
         projected, *is_real = item
-        recurrent = linear(hidden, r, bias[3 * n :])
+        direct = 2 * n if reset_first else 3 * n
+        recurrent = linear(hidden, r[:, :direct], bias[3 * n : 3 * n + direct])
         gates = lax.logistic(projected[:, : 2 * n] + recurrent[:, : 2 * n])
         update, reset = jnp.split(gates, 2, axis=1)
-        candidate = jnp.tanh(projected[:, 2 * n :] + reset * recurrent[:, 2 * n :])
+        if reset_first:
+            recalled = linear(reset * hidden, r[:, 2 * n :], bias[5 * n :])
+        else:
+            recalled = reset * recurrent[:, 2 * n :]
+        candidate = jnp.tanh(projected[:, 2 * n :] + recalled)
         hidden = _unless_masked(is_real, candidate + update * (hidden - candidate), hidden)
         return hidden, hidden
 

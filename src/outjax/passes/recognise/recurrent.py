@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from outjax import ops
-from outjax.ir import CONSTANT, Builder, Node, Op, Rewrites
+from outjax.ir import CONSTANT, Builder, Graph, Node, Op, Rewrites
 from outjax.ir.sizes import is_static
 from outjax.ir.types import BOOL, is_float
 from outjax.passes.matching import constant_of, inverse, real_axes, reshaped, splat
@@ -165,6 +165,20 @@ def _gru_gates(cell: _Cell, new_h: Node) -> list[Any] | None:
     return None
 
 
+def _reset_first_gates(cell: _Cell, new_h: Node) -> list[Any] | None:
+    """The update and reset gates, and the matrix of n = tanh([x, r·h, 1] @ matrix)."""
+    for z, sign, n in _blends(new_h, cell.h):
+        for gated in Graph((), n.inputs).nodes if n.op is ops.tanh else ():
+            for r, old in _either_way(gated, ops.mul):
+                if old is not cell.h or gated.shape[-1] != cell.width:
+                    continue
+                candidate = _Cell(cell.x, _bare(gated), cell.projection).gate(n, ops.tanh)
+                gates: list[Any] = [cell.gate(z, ops.sigmoid), cell.gate(r, ops.sigmoid), candidate]
+                if _total(*gates) is not None:
+                    return [gates[0] * np.array(sign, n.dtype), *gates[1:]]
+    return None
+
+
 def _before_projection(b: Builder, xs: Node) -> tuple[Node, Node | None]:
     """A layer that is applied to all steps before the loop, and the sequence without it."""
     if xs.op is ops.linear and xs.inputs[1].op is CONSTANT and not b.is_shared(xs):
@@ -224,7 +238,7 @@ def _recurrent_layer(b: Builder, node: Node) -> list[Node] | None:
         if count == 2:
             gates = _lstm_gates(cell, states[order[1]], new_h, news[order[1]])
         else:
-            gates = _gru_gates(cell, new_h)
+            gates = _gru_gates(cell, new_h) or _reset_first_gates(cell, new_h)
         if not gates or gates[0].shape[1] != cell.width:
             continue
         sequences = [xs, *(steps[flag] for flag in flags)]
@@ -244,9 +258,13 @@ def _layer(
     b: Builder, sequences: list[Node], cell: _Cell, gates: list[Any], states: list[Node]
 ) -> list[Node]:
     """`sequences` are the input and any mask."""
+    form = {}
     if len(states) == 2:
         op, matrix = ops.lstm, np.concatenate(gates, axis=1)
         bias = matrix[-1]
+    elif len(gates) == 3:
+        op, matrix, form = ops.gru, np.concatenate(gates, axis=1), {"reset_first": True}
+        bias = np.pad(matrix[-1], (0, matrix.shape[1]))
     else:
         op, matrix = ops.gru, np.concatenate([*gates[:2], gates[2] + gates[3]], axis=1)
         bias = np.concatenate([g[-1] for g in (*gates[:3], 0 * gates[0], 0 * gates[1], gates[3])])
@@ -262,6 +280,7 @@ def _layer(
             *(reshaped(b, state, (batch, cell.width)) for state in states),
             *(reshaped(b, mask, (length, batch)) for mask in masks),
             reverse=reverse,
+            **form,
         )
     )
     history = reshaped(b, history, (length, *cell.h.shape))

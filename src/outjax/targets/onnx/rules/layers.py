@@ -128,7 +128,7 @@ def _emit_recurrent(out: Writer, node: Node) -> list[str]:
     x, w, r, bias, *states = node.inputs
     first, second = out.ints([0]), out.ints([1])
     biases = out.filled(bias, bias.shape)
-    attrs = {"linear_before_reset": 1}
+    attrs = {"linear_before_reset": int(not node.attrs.get("reset_first"))}
     if node.op is ops.lstm:
         biases, attrs = out("Pad", biases, out.ints([0, bias.size])), {}
     history, *last = out.several(

@@ -17,7 +17,7 @@ _is_masked = requires("a mask", lambda node: node.inputs[-1].dtype == BOOL)
 
 @RULES.lowers(ops.lstm, ops.gru, when=dtypes(F32) & _is_masked)
 def _lower_masked_layer(
-    x: Array, w: Array, r: Array, bias: Array, h: Array, *rest: Array, reverse: bool
+    x: Array, w: Array, r: Array, bias: Array, h: Array, *rest: Array, reverse: bool, **form: bool
 ) -> list[Array]:
     """Each sequence's real steps move to its front, and their results back again."""
     *cell, mask = rest
@@ -36,7 +36,9 @@ def _lower_masked_layer(
         w = jnp.concatenate([w, gates])
     packed = ops.scatter_rows(packed, (rows * mask).ravel(), x, combine="set")
     packed = packed.reshape(steps + 1, batch, x.shape[1])[1:]
-    _, *cell, history = (ops.lstm if cell else ops.gru)(packed, w, r, bias, h, *cell, reverse=False)
+    _, *cell, history = (ops.lstm if cell else ops.gru)(
+        packed, w, r, bias, h, *cell, reverse=False, **form
+    )
     results = lax.collapse(jnp.concatenate([h[None], history]), 0, 2)
     last = jnp.sum(mask, 0, dtype=I32) * as_index(batch) + positions(batch)
     history = ops.lookup(results, lax.rev(rows, (0,)) if reverse else rows, axis=0)
