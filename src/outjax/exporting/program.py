@@ -216,7 +216,10 @@ def trace(
     functions = [x.function(name, model, variables, keep_unused) for name, x in tracers.items()]
     if variables and state == "internal":
         functions = [replace(function, state_is_internal=True) for function in functions]
-    nothing = "No variable of the model changes, so the file has no state."
+    nothing = (
+        "No variable of the model changes, so the file has no state. A function that returns its"
+        " new state must close over the old one, and return the new one last."
+    )
     return Program(functions, [nothing] if state and not variables else [])
 
 
