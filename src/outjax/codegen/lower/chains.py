@@ -80,8 +80,8 @@ def chained(steps: Sequence[Step], machine: Machine) -> list[Step | Chain]:
 def lower_chain(reader: Reader, chain: Chain, is_parallel: bool) -> None:
     def step(vectors: list[Vector]) -> None:
         for each in chain.maps:
-            for vector in vectors:
-                reader.write(each.target, vector, reader.read(each.value, vector))
+            for vector, value in zip(vectors, reader.read_interleaved(each.value, vectors)):
+                reader.write(each.target, vector, value)
 
     b = reader.b
     lanes = b.machine.lanes(schedules.widest(*(x.value for x in chain.maps)))

@@ -1,5 +1,6 @@
 """Computing and storing the elements of arrays, a vector at a time."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -119,6 +120,19 @@ class Reader:
                     value = self._view(part, vector)
                 known[part] = value
             return value
+
+        return visit(array)
+
+    def read_interleaved(self, array: Array, vectors: Sequence[Vector]) -> list[Value]:
+        """Each op for all the vectors in turn, since a processor looks only so far ahead."""
+
+        @functools.cache
+        def visit(part: Array) -> list[Value]:
+            operands = {x: visit(x) for x in (() if isinstance(part, View) else part.operands)}
+            return [
+                self.read(part, vector, known={x: each[n] for x, each in operands.items()})
+                for n, vector in enumerate(vectors)
+            ]
 
         return visit(array)
 
