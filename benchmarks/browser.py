@@ -22,7 +22,8 @@ from outjax.targets.web import runtime
 _DIFFERS = "**differs**"
 _PEER = runtime.Build("ort.wasm.bundle.min.mjs", "ort-wasm-simd-threaded.wasm", 14848852)
 
-# Median milliseconds a call, in alternating batches, once the engine has optimised each rival.
+# Milliseconds a call in the fastest of many alternating batches, once the engine has optimised
+# each rival. Chromium sets its own priority, so on a busy machine a median times other processes.
 # The model and its inputs are the last run's. The peer gets both kinds of ONNX file.
 _TIME = """async (script) => {
   const ort = await import(script);
@@ -46,10 +47,10 @@ _TIME = """async (script) => {
   }
   for (const call of [...calls, ...calls]) await batch(call, 400);
   const times = calls.map(() => []);
-  for (let round = 0; round < 15; round += 1) {
-    for (const [i, call] of calls.entries()) times[i].push(await batch(call, 30));
+  for (let round = 0; round < 100; round += 1) {
+    for (const [i, call] of calls.entries()) times[i].push(await batch(call, 2));
   }
-  return times.map((each) => each.sort((a, b) => a - b)[each.length >> 1]);
+  return times.map((each) => Math.min(...each));
 }"""
 
 
