@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import outjax
+from outjax.cli import main
 from outjax.errors import UnsupportedOpError
 from tests.loading.onnx_models import assert_loads, run_onnx, write
 from tests.support import assert_exports, assert_same, normal
@@ -72,6 +73,54 @@ def test_a_result_whose_size_is_a_count_is_refused(tmp_path):
     loaded = outjax.load(write(tmp_path, text, **NUMBERS, flat=[1, 1, -1], overlap=np.float32(0)))
     with pytest.raises(UnsupportedOpError, match="NonZero needs the values"):
         jax.jit(loaded)(normal(9, 4), normal(9))
+
+
+def test_a_length_that_follows_from_values_after_a_count(tmp_path, capsys):
+    """As in a speech model, which masks its durations and then counts up to their sum."""
+    text = """
+    g (float[n] x) => (float[?] y) {
+        places = NonZero(x)
+        chosen = Gather(x, places)
+        total = ReduceSum <keepdims = 0> (chosen)
+        y = Range(nought, total, unit)
+    }"""
+    path = write(tmp_path, text, nought=np.float32(0), unit=np.float32(1))
+    x = np.float32([2, 0, 3])
+    with pytest.raises(UnsupportedOpError, match="Range needs the values"):
+        jax.jit(assert_loads(path, x))(x)
+    assert main(["convert", str(path), str(tmp_path / "new.tflite")]) == 1
+    assert "Range needs the values" in capsys.readouterr().err
+
+
+def test_a_count_is_no_free_size_to_bound(tmp_path, capsys):
+    text = """
+    g (float[n] x) => (float[1, ?] y) {
+        places = NonZero(x)
+        chosen = Gather(x, places)
+        y = Add(chosen, x)
+    }"""
+    assert main(["convert", str(write(tmp_path, text)), str(tmp_path / "new.tflite")]) == 1
+    assert "Add needs the values" in capsys.readouterr().err
+
+
+def test_a_negative_mean_has_the_phase_pi(tmp_path):
+    text = """
+    g (float[1, 4, 1] signal) => (float[1, 1, 3] phase) {
+        spectrum = STFT(signal, four, "", four)
+        x = Gather <axis = 3> (spectrum, real)
+        y = Gather <axis = 3> (spectrum, imaginary)
+        ratio = Div(y, x)
+        angle = Atan(ratio)
+        above = Greater(y, nought)
+        more = Add(angle, pi)
+        less = Sub(angle, pi)
+        turned = Where(above, more, less)
+        left = Less(x, nought)
+        phase = Where(left, turned, angle)
+    }"""
+    numbers = {"nought": np.float32(0), "pi": np.float32(np.pi), "real": 0, "imaginary": 1}
+    loaded, x = outjax.load(write(tmp_path, text, **numbers, four=4)), np.float32([-4, 1, -2, 0])
+    assert_same(loaded(x.reshape(1, 4, 1))[0, 0], np.float32([np.pi, np.arctan2(-1, -2), np.pi]))
 
 
 def test_the_phase_and_magnitude_of_an_empty_bin(tmp_path):

@@ -73,7 +73,7 @@ class Survey:
                 continue
             except OutjaxError as error:
                 obstacle = obstacle_behind(error)
-                if obstacle is None or sizes.is_static(obstacle.sizes):
+                if obstacle is None or not self._is_about_ours(obstacle.sizes):
                     raise
                 if traces >= _MOST_TRACES or not self._pass(obstacle, str(error)):
                     if (point := self._suiting(obstacle.sizes, obstacle.passes_at)) is None:
@@ -98,9 +98,8 @@ class Survey:
         def holds(point: Point) -> bool:
             return sizes.compute(larger, point) >= sizes.compute(smaller, point)
 
-        is_ours = sizes.variables_in((larger, smaller)) <= set(self.domain.names)
         if (
-            is_ours
+            self._is_about_ours((larger, smaller))
             and self._narrows
             and self._changes(lambda: self._bound([larger, smaller], holds))
         ):
@@ -108,6 +107,8 @@ class Survey:
 
     def rules_out(self, obstacle: Obstacle, is_optional: bool) -> bool:
         """Of two branches that want different sizes, one that wants only the smaller gives way."""
+        if not self._is_about_ours(obstacle.sizes):
+            return False
         domain = self.domain
         middle = domain.near(_USUAL[0])
         middle |= {name: (domain.lows.get(name, 1) + n) // 2 for name, n in domain.highs.items()}
@@ -122,6 +123,11 @@ class Survey:
         if obstacle.label not in self.failing:
             self.failing[obstacle.label] = self._suiting(obstacle.sizes, obstacle.passes_at) is None
         return self.failing[obstacle.label]
+
+    def _is_about_ours(self, involved: Sequence[Dim]) -> bool:
+        """Rather than about fixed sizes alone, or a count that depends on values."""
+        names = sizes.variables_in(tuple(involved))
+        return bool(names) and names <= set(self.domain.names)
 
     def _changes(self, narrow: Callable[[], Any]) -> bool:
         before = str(self.domain)

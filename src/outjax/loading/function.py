@@ -81,22 +81,29 @@ class _Compiled:
     def __call__(self, weights: Any, inputs: Sequence[Value], stored_vjp: bool) -> list[jax.Array]:
         narrows = all(fits(x, canonical(x.dtype)) for x in inputs if is_known(x))
         shapes = str([x.shape for x in inputs])
+        has_free_sizes = not all(is_static(x.shape) for x in inputs)  # so nothing runs eagerly
         if narrows and shapes not in self._needs:
             try:
                 return self._jitted(weights, inputs, stored_vjp)
             except NeedsValue as need:
-                if not isinstance(need, NeedsCount) and not all(is_static(x.shape) for x in inputs):
+                if has_free_sizes and not isinstance(need, NeedsCount):
                     raise
                 self._needs[shapes] = type(need)
         is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((weights, inputs)))
+        beyond_counts = None
         if is_traced and self._needs.get(shapes) is NeedsCount:
             try:
                 return self._padded(weights, inputs)
-            except NeedsValue:
-                self._needs[shapes] = NeedsValue
+            except NeedsValue as need:
+                if has_free_sizes:
+                    raise
+                beyond_counts = need if need.operator else None
         concrete = [x if isinstance(x, jax.core.Tracer) else np.asarray(x) for x in inputs]
-        with jax.ensure_compile_time_eval():
-            return self._run(self._entry.run, weights, concrete)
+        try:
+            with jax.ensure_compile_time_eval():
+                return self._run(self._entry.run, weights, concrete)
+        except NeedsCount as need:
+            raise beyond_counts or need from None
 
 
 class LoadedFunction:

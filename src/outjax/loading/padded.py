@@ -17,6 +17,7 @@ from outjax.ir import sizes
 from outjax.ir.sizes import Dim, Shape
 from outjax.loading.arithmetic import bounds
 from outjax.loading.counts import COUNTS, Counts
+from outjax.loading.obstacles import obstacle_behind
 from outjax.loading.values import NeedsValue
 
 # These treat an axis's elements alike and apart, so padding does them no harm.
@@ -41,8 +42,10 @@ def with_counts_padded(function: Callable[..., list[Array]], *trees: Any) -> lis
     token = COUNTS.set(counts)
     try:
         jaxpr = jax.make_jaxpr(lambda *trees: function(*trees))(*trees)
-    except OutjaxError:
-        raise NeedsValue from None
+    except OutjaxError as error:
+        need, obstacle = NeedsValue(), obstacle_behind(error)
+        need.operator = obstacle.label if obstacle else ""
+        raise need from None
     finally:
         COUNTS.reset(token)
     evaluator = _Evaluator(counts)

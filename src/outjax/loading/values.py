@@ -34,7 +34,8 @@ class NeedsValue(Refusal):
     def __init__(self) -> None:
         super().__init__(
             "needs the values of an array to know a shape, and JAX is tracing that array",
-            "Call the function outside jit and vmap, or close over the inputs that give sizes.",
+            "Call the function outside jit and vmap, or close over the inputs that give sizes."
+            " A shape that depends on an input's values cannot be exported.",
         )
 
 

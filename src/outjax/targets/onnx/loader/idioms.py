@@ -132,6 +132,27 @@ def _phase(graph: Graph, step: Step) -> Step | None:
     return replace(step, rule=Rule(_angle), inputs=ratio.inputs)
 
 
+def _is_of_spectrum(graph: Graph, key: Key) -> bool:
+    parts = [RULES[name] for name in ("Gather", "Slice", "Squeeze", "Transpose", "Reshape")]
+    while (step := graph.producers.get(key)) and step.rule in parts and step.inputs:
+        key = step.inputs[0]
+    return step is not None and step.rule in (RULES["STFT"], RULES["DFT"])
+
+
+def _upper_half(graph: Graph, step: Step) -> Step | None:
+    """In that `atan2`, a real signal's first and last bins, if negative, get PyTorch's phase, pi.
+
+    As written they have -pi, but ONNX Runtime's rounding usually leaves the first above the axis.
+    """
+    y = step.inputs[0]
+    if not _is_of_spectrum(graph, y):
+        return None
+    angles = (other for other in graph.steps if other.rule is RULES["Atan"] and other.inputs)
+    ratios = (_source(graph, angle.inputs[0], "Div") for angle in angles)
+    is_phase = any(ratio and ratio.inputs[0] == y for ratio in ratios)
+    return replace(step, rule=RULES["GreaterOrEqual"]) if is_phase else None
+
+
 def _root(x: Array) -> Array:
     return straight_through(jnp.sqrt(x), jnp.sqrt(jnp.where(x == 0, 1, x)))
 
@@ -167,6 +188,7 @@ _IDIOMS = [
     ("Concat", 3, _slice_update),
     ("Div", 2, _floor_division),
     ("Atan", 1, _phase),
+    ("Greater", 2, _upper_half),
     ("Sqrt", 1, _magnitude),
 ]
 
