@@ -138,12 +138,13 @@ def _keras():
 @pytest.mark.parametrize(("build", "operator", "x", "make"), LAYERS)
 def test_a_stock_layer_is_one_operator(build, operator, x, make, tmp_path):
     model = build(make, x)
-    program = outjax.trace(model, x, shapes="b, ...")
-    report = program.save(tmp_path / "model.onnx", check=False)
-    assert operator in report.operators
-    assert not PIECES & report.operators.keys()
-    if operator in ("Gemm", "Conv", "ConvTranspose"):
-        assert report.operators.keys() <= {operator, "Transpose"}
+    free, single = outjax.trace(model, x, shapes="b, ..."), outjax.trace(model, x[:1])
     # Not the model itself, since `jax.jit` cannot close over one that counts its draws.
-    expected = jax.jit(program._functions[0].call)(x)
-    assert_same(runner.run_file(report.path, [x]), expected)
+    expected = jax.jit(free._functions[0].call)(x)
+    for program, rows in ((free, len(x)), (single, 1)):
+        report = program.save(tmp_path / f"{rows}.onnx", check=False)
+        assert operator in report.operators
+        assert not PIECES & report.operators.keys()
+        if operator in ("Gemm", "Conv", "ConvTranspose"):
+            assert report.operators.keys() <= {operator, "Transpose"}
+        assert_same(runner.run_file(report.path, [x[:rows]]), [y[:rows] for y in expected])

@@ -12,7 +12,7 @@ from outjax import ops
 from outjax.ir import CONSTANT, Builder, Graph, Node, Op, Rewrites
 from outjax.ir.sizes import is_static
 from outjax.ir.types import BOOL, is_float
-from outjax.passes.matching import constant_of, inverse, real_axes, reshaped, splat
+from outjax.passes.matching import constant_of, inverse, real_axes, replaced, reshaped, splat
 from outjax.passes.simplify.control import Loop
 
 RULES = Rewrites()
@@ -26,12 +26,15 @@ def _bare(node: Node) -> Node:
     return node
 
 
-def _columns(node: Node) -> slice | None:
-    """What a slice of the last axis alone selects."""
-    if node.op is not ops.strided_slice or node.shape[:-1] != node.inputs[0].shape[:-1]:
+def _columns(node: Node, axis: int = -1) -> slice | None:
+    """What a slice of that axis alone selects."""
+    if node.op is not ops.strided_slice:
         return None
-    start, stride = node.attrs["starts"][-1], node.attrs["strides"][-1]
-    return slice(start, start + node.shape[-1] * stride, stride)
+    axis, whole = axis % node.rank, node.inputs[0].shape
+    if node.shape != replaced(whole, axis, node.shape[axis]):
+        return None
+    start, stride = node.attrs["starts"][axis], node.attrs["strides"][axis]
+    return slice(start, start + node.shape[axis] * stride, stride)
 
 
 class _Cell:
@@ -45,6 +48,11 @@ class _Cell:
         self.inputs, self.width = (projection.inputs[0] if projection else x).shape[-1], h.shape[-1]
         self.rows = self.inputs + self.width + 1
         self.affine = functools.cache(self._affine)
+
+    def _feature_axis(self, node: Node) -> int:
+        """The last. With a batch of one, a vector may lie along any."""
+        axes = real_axes(node.shape)
+        return axes[0] if len(axes) == 1 and not real_axes(self.h.shape[:-1]) else node.rank - 1
 
     def _placed(self, node: Node, weights: np.ndarray) -> np.ndarray | None:
         """The matrix of `node @ weights`."""
@@ -63,7 +71,7 @@ class _Cell:
 
     def _offset(self, node: Node, columns: int) -> np.ndarray | None:
         values = constant_of(node)
-        if values is None or real_axes(node.shape) not in ([], [node.rank - 1]):
+        if values is None or real_axes(node.shape) not in ([], [self._feature_axis(node)]):
             return None
         matrix = np.zeros((self.rows, columns), values.dtype)
         matrix[-1] = values.reshape(-1)
@@ -76,13 +84,19 @@ class _Cell:
             padded = np.pad(kernel.array, ((0, self.width + 1), (0, 0)))
             return _total(padded, self._offset(offset, node.shape[-1]))
         if node.op is ops.linear and (weights := constant_of(node.inputs[1])) is not None:
-            bias = self._offset(node.inputs[2], node.shape[-1])
+            # With a batch of one, the other half of a gate may have become the bias.
+            bias = self.sum_of(node.inputs[2:], node.shape[-1])
             return _total(self._placed(node.inputs[0], weights), bias)
-        if node.op is ops.add:
-            return self.sum_of(node.inputs, node.shape[-1])
-        if (columns := _columns(node)) and (whole := self.affine(node.inputs[0])) is not None:
-            return whole[:, columns]
-        return None
+        if node.op is ops.add and node.rank:
+            return self.sum_of(node.inputs, node.shape[self._feature_axis(node)])
+        if node.op not in (ops.reshape, ops.strided_slice) or not node.rank:
+            return None
+        [source] = node.inputs
+        if node.op is ops.reshape:
+            widths = {x.shape[self._feature_axis(x)] for x in (node, source) if x.rank}
+            return self.affine(source) if widths == {node.size} else None
+        columns = _columns(node, self._feature_axis(source))
+        return whole[:, columns] if columns and (whole := self.affine(source)) is not None else None
 
     def sum_of(self, terms: Any, columns: int) -> np.ndarray | None:
         offsets = [self._offset(x, columns) for x in terms]
