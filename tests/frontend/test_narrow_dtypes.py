@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 from jax import lax
 
-from tests.support import assert_exports, normal
+import outjax
+from outjax.targets.onnx import runner
+from tests.support import assert_exports, assert_same, normal
 
 X = normal(2, 64)
 PACKED = np.random.default_rng(0).integers(0, 256, (64, 32), np.uint8)
@@ -38,4 +40,7 @@ def test_packed_weights_stay_in_four_bits(tmp_path):
     def fn(x):
         return x @ (widened(lax.bitcast_convert_type(codes, jnp.int4).reshape(64, -1)) * 0.1)
 
-    assert assert_exports(fn, (X,), tmp_path / "m.onnx").size < 1.5 * codes.nbytes
+    report = outjax.export(fn, X, tmp_path / "m.onnx", check=False)
+    assert report.size < 1.5 * codes.nbytes
+    # Not under `jax.jit`, where JAX 0.10 folds such a constant wrongly.
+    assert_same(runner.run_file(report.path, [X]), fn(X))
