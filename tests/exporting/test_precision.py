@@ -9,7 +9,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 import outjax
 from outjax.errors import MismatchError, UsageError
-from outjax.exporting.lossy import relative_error
+from outjax.passes.precision.losses import relative_error
 from outjax.targets.onnx.target import OnnxTarget
 from tests.exporting.narrow import MODELS, cnn, onnx_kernels, run, samples_of, weight
 from tests.support import assert_exports, assert_same, normal

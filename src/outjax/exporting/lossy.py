@@ -19,14 +19,12 @@ from outjax.passes.analysis import follows_layer
 from outjax.passes.analysis.sensitivity import DISCONTINUOUS
 from outjax.passes.precision import Source, narrow
 from outjax.passes.precision.ends import End
-from outjax.passes.precision.grids import SENTINEL
+from outjax.passes.precision.losses import relative_error
 from outjax.passes.precision.options import Options
 from outjax.passes.precision.quantizing import Outcome
 from outjax.passes.precision.running import Arrays, Runner
 from outjax.targets.protocol import Function, Target, Written
 from outjax.targets.tolerance import compare, default_tolerance, tolerance_of
-
-_LARGEST_FILL = 100 * SENTINEL
 
 
 @dataclass(frozen=True)
@@ -58,21 +56,6 @@ class _InJax(Target):
 
     def run(self, path: Path, function: Function, inputs: Arrays) -> list[np.ndarray]:
         return Runner(function.graph)(*inputs)
-
-
-def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    """RMS error over the spread, or over the size of a uniform array. Masks' fills are left out."""
-    actual, expected = np.asarray(actual, F64), np.asarray(expected, F64)
-    counts = np.abs(expected) < _LARGEST_FILL
-    counts = counts if counts.any() else np.isfinite(expected)
-    with np.errstate(all="ignore"):
-        others = np.isclose(actual, expected, 0.5, equal_nan=True) | (actual * expected == np.inf)
-        if not (np.isfinite(actual[counts]).all() and others[~counts].all()):
-            return np.inf
-        if not (error := np.linalg.norm((actual - expected)[counts])):
-            return 0.0
-        values = expected[counts]
-        return float(error / (np.linalg.norm(values - values.mean()) or np.linalg.norm(values)))
 
 
 def _is_decisive(node: Node) -> bool:

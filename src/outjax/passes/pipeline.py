@@ -39,7 +39,7 @@ class Arithmetic:
     computes_in_half: bool = False
     integer_kernels: frozenset[Op] = frozenset()  # between a `dequantize` and a `quantize`
     activations: np.dtype = I8  # the dtype that those take
-    largest_weight: int = 127  # and the largest magnitude of their weights
+    largest_pair: int = 254  # the largest sum of two neighbouring weights that they take
     is_symmetric: bool = False  # whether activations must have a zero point of 0
 
 

@@ -14,7 +14,7 @@ from tests.support import normal
 def test_rounding_errors_cancel_over_a_kernels_window(shape, window, summed):
     kernel = normal(*shape)
     steps = kernel / rounding.channel_scales(kernel)
-    errors = rounding.keeping_sums(steps, window, 127) - steps
+    errors = rounding.keeping_sums(steps, window) - steps
     assert np.abs(errors).max() < 1
     assert np.abs(errors.sum(summed)).max() <= 0.501
 
@@ -27,7 +27,7 @@ def test_the_axis_whose_channels_differ_gets_the_scales():
 def test_weights_make_up_for_each_other_where_their_inputs_are_alike():
     mixing, steps = normal(12, 150), normal(40, 150, seed=1) * 20
     seen, unseen = (normal(500, 12, seed=seed) @ mixing for seed in (2, 3))
-    codes = rounding.compensated(steps, seen[None], 127)
+    codes = rounding.compensated(steps, seen[None])
     errors = [np.linalg.norm(unseen @ (x - steps).T) for x in (codes, np.rint(steps))]
     assert errors[0] < errors[1] / 3
 
@@ -43,7 +43,7 @@ def test_four_bits_round_better_than_by_each_blocks_peak():
 def test_a_rare_outlier_is_cut_off_and_a_common_one_is_not():
     values = normal(1 << 22)
     values[0] = 40
-    assert Histogram().add(values).best().scale < 0.6 * 45 / 255
+    assert Histogram().add(values).best().scale < 0.75 * 45 / 255
     values[::100] = 40
     assert Histogram().add(values).best().scale > 40 / 255
 

@@ -25,6 +25,7 @@ _NEVER_NEGATIVE = (ops.relu, ops.softplus, ops.variance)
 _NEVER_MAKES_NAN = (
     *(ops.maximum, ops.minimum, ops.neg, ops.absolute, ops.floor, ops.ceil, ops.round_even),
     *(ops.convert, ops.reduce_max, ops.reduce_min, ops.exp, ops.tanh, ops.relu, ops.one_hot),
+    ops.dequantize,
 )
 
 
@@ -80,6 +81,10 @@ def _bounds(node: Node, depth: int) -> Range | None:
     op = node.op
     if op is CONSTANT:
         return (node.array.min().item(), node.array.max().item()) if node.size else None
+    if op is ops.dequantize and all(x.op is CONSTANT and not x.rank for x in node.inputs[1:]):
+        scale, zero_point = (x.array.item() for x in node.inputs[1:])
+        ends = sorted((n - zero_point) * scale * _ABOUT_ONE for n in dtype_range(node.data_dtype))
+        return ends[0], ends[1]
     if op is ops.iota:
         return _positions(node.size)
     if op is ops.free_size:

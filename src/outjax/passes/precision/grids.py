@@ -13,6 +13,7 @@ SENTINEL = 1e4  # masks use magnitudes from here up, which would swamp any scale
 SMALLEST_SCALE = 1e-15  # a product of two scales must be a normal float32
 _DROPPED_BITS = 18  # of a float32, leaving 32 bins to an octave
 _CENTRES = ((np.arange(1 << (32 - _DROPPED_BITS), dtype=U32) << _DROPPED_BITS) | 1 << 17).view(F32)
+_ROOM = 1.25
 _CUTS = np.geomspace(1, 1 / 8, 25)
 
 
@@ -81,13 +82,15 @@ class Histogram:
     def whole(self) -> Grid:
         return Grid.covering(self.low, self.high)
 
-    def best(self) -> Grid:
-        """The grid with the least squared error, which may cut off rare outliers."""
+    def best(self, bounds: tuple[float, float] = (-np.inf, np.inf)) -> Grid:
+        """The grid with the least squared error, which may cut off rare outliers, and some room
+        for inputs that are unlike the samples."""
         values, counts = self._values()
         lows, highs = (x.reshape(-1, 1) for x in np.meshgrid(self.low * _CUTS, self.high * _CUTS))
         rounding = np.minimum(np.square((highs - lows) / 255) / 12, np.square(values))
         errors = (np.square(values - values.clip(lows, highs)) + rounding) @ counts
-        return Grid.covering(lows[errors.argmin(), 0], highs[errors.argmin(), 0])
+        low, high = (ends[errors.argmin(), 0] * _ROOM for ends in (lows, highs))
+        return Grid.covering(max(low, min(bounds[0], 0)), min(high, max(bounds[1], 0)))
 
     def coarseness(self, grid: Grid) -> float:
         """The grid's rounding error beside a typical value. Outliers make it large."""

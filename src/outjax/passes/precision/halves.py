@@ -8,6 +8,7 @@ import numpy as np
 from outjax import ops
 from outjax.ir import CONSTANT, Builder, Graph, Node, Rewrites, Trait, rewrite
 from outjax.ir.types import F16, F32, is_complex, is_integer
+from outjax.ops.caches import cached_attention
 from outjax.passes.analysis import value_range
 from outjax.passes.analysis.magnitudes import LAYERS
 from outjax.passes.legalise.support import Support
@@ -19,7 +20,7 @@ _LARGEST, _SMALLEST = 2.0**15, 2.0**-14  # with a bit to spare; the least with a
 _LARGEST_WHOLE = 2048
 _LOWEST_FILL = -(2.0**14)  # two such masks still add up to a float16
 _SUMS = (ops.reduce_sum, ops.reduce_prod, ops.cumsum, ops.variance, ops.segment_sum, ops.bincount)
-_SOFTMAXES = (ops.softmax, ops.log_softmax, ops.attention)
+_SOFTMAXES = (ops.softmax, ops.log_softmax, ops.attention, cached_attention)
 
 
 def _with_smaller_fills(graph: Graph) -> Graph:
@@ -108,8 +109,9 @@ def in_float16(
     )
     peaks: dict[Node, float] = {}
 
-    def watch(node: Node, values: np.ndarray) -> None:
+    def watch(node: Node, values: np.ndarray) -> np.ndarray:
         peaks[node] = max(peaks.get(node, 0), _peak(values))
+        return values
 
     nodes = (x for region in regions_of(graph) for x in (*region.inputs, *region.nodes))
     floats = (x for x in nodes if x.type and x.dtype == F32 and not is_constant(x))

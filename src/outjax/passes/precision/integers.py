@@ -1,10 +1,11 @@
 """Choosing which nodes of a calibrated graph compute in integers, and on which grids."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from outjax import ops
 from outjax.ir import CONSTANT, Graph, Node, Trait
 from outjax.ir.types import F32
+from outjax.passes.analysis import value_range
 from outjax.passes.matching import is_constant
 from outjax.passes.precision.calibration import Measurements
 from outjax.passes.precision.floats import regions_of
@@ -14,7 +15,7 @@ from outjax.passes.weights import is_weights
 
 _HIGHEST_RANK = 5
 # A value with outliers leaves so few steps for the rest that its rounding is this share of them.
-_COARSEST = 0.04
+_COARSEST = 0.1
 # These magnify an error near zero, which is where a small variance or energy would be rounded to.
 _DELICATE = (ops.sqrt, ops.rsqrt, ops.log, ops.div)
 _PICK = (ops.max_pool, ops.avg_pool, ops.resize, ops.reduce_max)
@@ -50,7 +51,7 @@ def _keeps_grid(node: Node) -> bool:
 class Integers:
     """With `whatever_the_loss`, every node that has an integer kernel takes it.
 
-    `may_round` says whether a product's weights may become integers.
+    Nodes that are `exempt` do not.
     """
 
     def __init__(
@@ -58,12 +59,12 @@ class Integers:
         graph: Graph,
         measured: Measurements,
         kernels: Collection,
-        may_round: Callable[[Node], bool],
+        exempt: Collection[Node],
         *,
         whatever_the_loss: bool,
         is_symmetric: bool = False,
     ) -> None:
-        self._measured, self._kernels, self._may_round = measured, kernels, may_round
+        self._measured, self._kernels, self._exempt = measured, kernels, exempt
         self._is_forced, self._is_symmetric = whatever_the_loss, is_symmetric
         self._ports = {*graph.inputs, *graph.outputs}
         self._grids: dict[Node, Grid] = {}
@@ -76,7 +77,7 @@ class Integers:
         if node not in self._grids:
             histogram = self._measured.histogram(node)
             is_whole = node in self._ports or is_constant(node)
-            self._grids[node] = histogram.whole() if is_whole else histogram.best()
+            self._grids[node] = histogram.whole() if is_whole else histogram.best(value_range(node))
         return self._grids[node].centred() if self._is_symmetric else self._grids[node]
 
     def _suits(self, x: Node) -> bool:
@@ -93,7 +94,7 @@ class Integers:
     def _has_kernel(self, node: Node, region: Graph) -> bool:
         if node.op not in self._kernels or node.dtype != F32 or not _variables(node):
             return False
-        if node.op in PRODUCTS and not (self._may_round(node) and is_constant(node.inputs[2])):
+        if node in self._exempt or (node.op in PRODUCTS and not is_constant(node.inputs[2])):
             return False
         if node.op is ops.pad and node.inputs[1].op is not CONSTANT:
             return False
@@ -101,7 +102,7 @@ class Integers:
         return all(map(self._suits, [*operands, self._clamp_of(node, region) or node]))
 
     def _choose(self, region: Graph) -> None:
-        """The products, what only feeds them, and what follows from them.
+        """The products, and what follows from them.
 
         Arithmetic far from any product, such as that of positions, keeps its precision.
         """
@@ -115,15 +116,10 @@ class Integers:
                 if len(set(variables)) == 1 and node.op not in PRODUCTS and not _is_square(node):
                     delicate.update(variables)
             elif node.type and self._has_kernel(node, region):
-                if self._is_forced or not _is_square(node):
-                    able.add(node)
-                readers = region.readers[node]
-                only_feeds = node not in region.outputs and self.nodes.issuperset(readers)
-                is_product = node.op in (*PRODUCTS, ops.matmul)
-                if node in able and (is_product or only_feeds or self._is_forced):
-                    self.nodes.add(node)
-        for node in region.nodes:
-            if node in able and self.nodes.intersection(node.inputs):
+                able.add(node)
+        for node in filter(able.__contains__, region.nodes):
+            follows = self.nodes.intersection(node.inputs) and not _is_square(node)
+            if self._is_forced or follows or node.op in (*PRODUCTS, ops.matmul):
                 self.nodes.add(node)
         for node in region.nodes:
             if node in self.nodes:

@@ -4,12 +4,28 @@ import numpy as np
 
 from outjax import ops
 from outjax.ir import Node
-from outjax.ir.types import F32, I8
+from outjax.ir.types import F32, F64, I8
 from outjax.passes.precision.grids import Grid
 from outjax.passes.weights import Quantized
 
+_LARGEST_FILL = 1e6
 _MOST_ROWS = 256
 _MOST_CHANNELS = 4096
+
+
+def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    """RMS error over the spread, or over the size of a uniform array. Masks' fills are left out."""
+    actual, expected = np.asarray(actual, F64), np.asarray(expected, F64)
+    counts = np.abs(expected) < _LARGEST_FILL
+    counts = counts if counts.any() else np.isfinite(expected)
+    with np.errstate(all="ignore"):
+        others = np.isclose(actual, expected, 0.5, equal_nan=True) | (actual * expected == np.inf)
+        if not (np.isfinite(actual[counts]).all() and others[~counts].all()):
+            return np.inf
+        if not (error := np.linalg.norm((actual - expected)[counts])):
+            return 0.0
+        values = expected[counts]
+        return float(error / (np.linalg.norm(values - values.mean()) or np.linalg.norm(values)))
 
 
 def _relative(error: np.ndarray, exact: np.ndarray) -> float:

@@ -20,6 +20,7 @@ from outjax.passes.precision.layers import PRODUCTS, Reading, layer_sources, mat
 from outjax.passes.precision.losses import layer_loss
 from outjax.passes.precision.options import Options
 from outjax.passes.precision.running import Arrays
+from outjax.passes.precision.sensitivity import too_sensitive
 from outjax.passes.precision.weights import Use, store_weights, with_bias
 from outjax.passes.simplify import CANONICAL
 from outjax.passes.weights import Oriented, Quantized, is_weights
@@ -41,9 +42,26 @@ class _Function:
     def __init__(self, graph: Graph, samples: Sequence[Arrays], is_calibrated: bool) -> None:
         self.graph, self.sources = graph, layer_sources(graph)
         self.readings = list(readings(graph))
-        self.is_calibrated = is_calibrated
+        self.is_calibrated, self.samples = is_calibrated, samples
         self.measured = Measurements(graph, samples, ranges=is_calibrated)
-        self.integers = Integers(Graph((), ()), self.measured, (), bool, whatever_the_loss=False)
+        self.integers = Integers(Graph((), ()), self.measured, (), (), whatever_the_loss=False)
+
+    def choose_integers(
+        self, rounded: Sequence[Reading], arithmetic: Arithmetic, whatever_the_loss: bool
+    ) -> None:
+        products = {node for node in self.graph.walk() if node.op in PRODUCTS}
+        exempt = products - {reading.layer for reading in rounded if reading.is_product}
+        choose = partial(
+            Integers,
+            self.graph,
+            self.measured,
+            arithmetic.integer_kernels,
+            whatever_the_loss=whatever_the_loss,
+            is_symmetric=arithmetic.is_symmetric,
+        )
+        self.integers = choose(exempt)
+        if not whatever_the_loss:
+            self.integers = choose(exempt | too_sensitive(self.graph, self.integers, self.samples))
 
     def name(self, layer: Node) -> str:
         return self.sources[layer].label if layer in self.sources else ""
@@ -153,19 +171,11 @@ def quantize_graphs(
     for function in functions:
         own = [x for x in function.readings if Oriented.of(x.array).base not in exempt]
         if function.is_calibrated:
-            products = {reading.layer for reading in own if reading.is_product}
-            function.integers = Integers(
-                function.graph,
-                function.measured,
-                arithmetic.integer_kernels,
-                products.__contains__,
-                whatever_the_loss=options.has_integer_ends,
-                is_symmetric=arithmetic.is_symmetric,
-            )
+            function.choose_integers(own, arithmetic, options.has_integer_ends)
         uses += [
             Use(x, function.input_grid(x), partial(function.measured.rows, x.layer)) for x in own
         ]
-    stored = store_weights(uses, options.stored, arithmetic.largest_weight, options.is_calibrated)
+    stored = store_weights(uses, options.stored, arithmetic.largest_pair, options.is_calibrated)
     outcome = Outcome([], kept=kept)
     left_in_float = Counter[str]()
     for function in functions:

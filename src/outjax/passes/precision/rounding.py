@@ -12,7 +12,7 @@ from outjax.passes.weights import Quantized
 BLOCK = 32  # weights of 4 bits that share a scale
 _FEWEST_IN_CHANNEL = 8  # below this, the scales cost much of what the integers save
 _WIDEST_COMPENSATED = 8192
-_DAMPING = 0.03
+_DAMPING = 0.05
 _BATCH = 64
 _CACHED = 1 << 16  # elements that NumPy works on at a time
 _TRIED_STEPS = np.arange(6.5, 9.6, 0.5, dtype=F32)
@@ -39,7 +39,7 @@ def nearest(steps: np.ndarray) -> np.ndarray:
     return np.rint(steps, out=steps).astype(I8)
 
 
-def keeping_sums(steps: np.ndarray, window: Sequence[int], largest: int) -> np.ndarray:
+def keeping_sums(steps: np.ndarray, window: Sequence[int]) -> np.ndarray:
     """Round the closest calls the other way, until each window's errors sum to at most a half.
 
     Neighbouring pixels are alike, so a window's summed error is most of what reaches the output.
@@ -54,15 +54,34 @@ def keeping_sums(steps: np.ndarray, window: Sequence[int], largest: int) -> np.n
     excess = np.rint(errors.sum(-1, keepdims=True))
     direction = np.sign(excess)
     closeness = np.argsort(np.argsort(-direction * errors, kind="stable"))
-    rounded = np.clip(rounded - direction * (closeness < np.abs(excess)), -largest, largest)
+    rounded = np.clip(rounded - direction * (closeness < np.abs(excess)), -127, 127)
     return np.moveaxis(rounded.reshape(moved.shape), last, window).astype(I8)
+
+
+def _pairs(array: np.ndarray) -> np.ndarray:
+    rows = array.reshape(len(array), -1)
+    return np.pad(rows, ((0, 0), (0, rows.shape[1] % 2))).reshape(len(rows), -1, 2)
+
+
+def pair_peaks(array: np.ndarray) -> np.ndarray:
+    """For each channel, the largest sum of its first and second weights, third and fourth, ..."""
+    return np.abs(_pairs(array).sum(2)).max(1)
+
+
+def within_pairs(codes: np.ndarray, largest: int) -> np.ndarray:
+    """With no such sum beyond `largest`, where rounding has taken one there."""
+    pairs = _pairs(codes).astype(np.int16)
+    sums = pairs.sum(2)
+    excess = sums - sums.clip(-largest, largest)
+    pairs -= np.stack([excess // 2, excess - excess // 2], 2)
+    return pairs.reshape(len(codes), -1)[:, : codes[0].size].reshape(codes.shape).astype(I8)
 
 
 def can_compensate(inputs: np.ndarray) -> bool:
     return 0 < inputs.shape[-1] <= _WIDEST_COMPENSATED and bool(np.isfinite(inputs).all())
 
 
-def compensated(steps: np.ndarray, inputs: np.ndarray, largest: int) -> np.ndarray:
+def compensated(steps: np.ndarray, inputs: np.ndarray) -> np.ndarray:
     """Each weight makes up for the errors of those rounded before it, as in GPTQ.
 
     `inputs` are `[groups, rows, width]`: what the layer multiplied its weights by. With `L` the
@@ -82,7 +101,7 @@ def compensated(steps: np.ndarray, inputs: np.ndarray, largest: int) -> np.ndarr
         wanted = weights[:, start:end] + factor[:, end:, start:end].mT @ errors[:, end:]
         for k in reversed(range(start, end)):
             owed = (factor[:, None, k + 1 : end, k] @ errors[:, k + 1 : end])[:, 0]
-            codes[:, k] = np.rint(wanted[:, k - start] + owed).clip(-largest, largest)
+            codes[:, k] = np.rint(wanted[:, k - start] + owed).clip(-127, 127)
             errors[:, k] = weights[:, k] - codes[:, k]
     return codes.mT.reshape(steps.shape)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import io_callback
 
 from outjax.ir import CONSTANT, PART, Builder, Graph, Node, Op, sizes
 from outjax.ir.evaluator import specialise
@@ -14,15 +15,15 @@ from outjax.ops.declare import like_first
 from outjax.system.progress import progress
 
 Arrays = Sequence[np.ndarray]
-Watcher = Callable[[Node, np.ndarray], None]
+Watcher = Callable[[Node, np.ndarray], np.ndarray]
 
 
 def _tapped(region: Graph, watched: Collection[Node], watch: Watcher) -> Graph:
     """The region with a call back to `watch` at each watched value."""
 
     def tap(x: Any, *, node: Node) -> Any:
-        jax.debug.callback(lambda values: watch(node, np.asarray(values)), x, ordered=True)
-        return x
+        result = jax.ShapeDtypeStruct(x.shape, x.dtype)
+        return io_callback(lambda values: watch(node, np.asarray(values)), result, x, ordered=True)
 
     op, b = Op("tap", tap, like_first), Builder()
     values: dict[Node, Node] = {}
@@ -39,7 +40,7 @@ def _tapped(region: Graph, watched: Collection[Node], watch: Watcher) -> Graph:
 
 
 class Runner:
-    """`watch(node, values)` is called each time that a watched node is computed, in loops too."""
+    """`watch(node, values)` sees each watched value, in loops too, and gives what to go on with."""
 
     def __init__(self, graph: Graph, watched: Collection[Node] = (), watch: Any = None) -> None:
         self.graph, self.watched, self.watch = graph, watched, watch
@@ -79,14 +80,12 @@ class Runner:
                 if node not in values:
                     values[node] = self._compute(node, variables, [values[x] for x in node.inputs])
                 if node in self.watched:
-                    self.watch(node, np.asarray(values[node]))
+                    values[node] = self.watch(node, np.asarray(values[node]))
                 for x in set(node.inputs):
                     unread[x] -= 1
                     if not unread[x]:
                         del values[x]
-        outputs = [np.asarray(values[y]) for y in graph.outputs]
-        jax.effects_barrier()
-        return outputs
+        return [np.asarray(values[y]) for y in graph.outputs]
 
 
 def _inner_types(node: Node) -> list:

@@ -9,9 +9,9 @@ import numpy as np
 
 from outjax import ops
 from outjax.ir import Data, Node
-from outjax.ir.types import F16, I8
+from outjax.ir.types import F16
 from outjax.ops.images import space_of
-from outjax.passes.matching import unbroadcast
+from outjax.passes.matching import inverse, unbroadcast
 from outjax.passes.precision import rounding
 from outjax.passes.precision.grids import Grid
 from outjax.passes.precision.layers import Reading, is_matrix
@@ -35,12 +35,17 @@ def _urgency(use: Use) -> tuple[bool, ...]:
 
 
 def _in_eight_bits(
-    array: np.ndarray, uses: Sequence[Use], largest: int, is_calibrated: bool
+    array: np.ndarray, uses: Sequence[Use], largest_pair: int, is_calibrated: bool
 ) -> Quantized:
     """`array` has its channels first, as the first use has them."""
     layer, integer = uses[0].reading.layer, [use for use in uses if use.grid]
-    largest = largest if integer else 127
-    scales = rounding.channel_scales(array, largest)
+    order = [*range(array.ndim)]  # in which a kernel goes through a channel's weights
+    if uses[0].reading.is_product and not layer.attrs.get("channels_last", True):
+        order.append(order.pop(1))
+    scales = rounding.channel_scales(array)
+    if integer:
+        peaks = rounding.pair_peaks(array.transpose(order)).reshape(scales.shape)
+        scales = np.maximum(scales, peaks / largest_pair)
     for use in integer:
         # A dead channel's tiny weights would give its bias a scale at which it overflows.
         bias = np.abs(unbroadcast(use.reading.layer.inputs[2]).array).reshape(-1)
@@ -50,16 +55,20 @@ def _in_eight_bits(
     steps = array / scales
     rows = uses[0].rows() if is_calibrated and uses[0].reading.is_product else None
     if rows is not None and rounding.can_compensate(rows):
-        codes = rounding.compensated(steps, rows, largest)
+        codes = rounding.compensated(steps, rows)
     elif uses[0].reading.is_product and layer.op is not ops.linear:
         window = space_of(range(array.ndim), layer.attrs["channels_last"])
-        codes = rounding.keeping_sums(steps, window, largest)
+        codes = rounding.keeping_sums(steps, window)
     else:
         codes = rounding.nearest(steps)
-    return rounding.symmetric(codes.astype(I8, copy=False), scales)
+    if integer:
+        codes = rounding.within_pairs(codes.transpose(order), largest_pair).transpose(
+            inverse(order)
+        )
+    return rounding.symmetric(codes, scales)
 
 
-def _rounded(uses: Sequence[Use], stored: str, largest: int, is_calibrated: bool) -> Quantized:
+def _rounded(uses: Sequence[Use], stored: str, largest_pair: int, is_calibrated: bool) -> Quantized:
     """In the orientation of the first use."""
     reading = uses[0].reading
     axis = (
@@ -71,12 +80,12 @@ def _rounded(uses: Sequence[Use], stored: str, largest: int, is_calibrated: bool
     if stored == "int4" and is_dense and rounding.suits_four_bits(array):
         result = rounding.in_four_bits(array)
     else:
-        result = _in_eight_bits(array, uses, largest, is_calibrated)
-    return result.transpose(np.argsort(order).tolist())
+        result = _in_eight_bits(array, uses, largest_pair, is_calibrated)
+    return result.transpose(inverse(order))
 
 
 def store_weights(
-    uses: Iterable[Use], stored: str, largest: int, is_calibrated: bool
+    uses: Iterable[Use], stored: str, largest_pair: int, is_calibrated: bool
 ) -> dict[Reading, Quantized | np.ndarray]:
     """What each reading becomes: integers, or an array of float16."""
     by_weight: dict[Data, list[tuple[Use, Oriented]]] = defaultdict(list)
@@ -98,7 +107,7 @@ def store_weights(
                 narrow = array.astype(F16)
             elif first.grid or is_matrix(array):
                 own = [use for use, _ in entries]
-                narrow = first_way.as_base(_rounded(own, stored, largest, is_calibrated))
+                narrow = first_way.as_base(_rounded(own, stored, largest_pair, is_calibrated))
             else:
                 continue
             result |= {use.reading: way.view(narrow) for use, way in entries}

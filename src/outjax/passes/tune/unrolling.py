@@ -1,15 +1,17 @@
 """Writing out the steps of short scans, and finding the loops that are scans."""
 
 from outjax import ops
-from outjax.ir import CONSTANT, Builder, Node, Rewrites
+from outjax.ir import Builder, Node, Rewrites
 from outjax.passes.matching import reshaped, sliced, splat
 from outjax.passes.simplify.control import Loop
+from outjax.passes.weights import is_weights
 
 RULES = Rewrites()
 _SHORT = 2
 # In a scan over stacked layers, unrolling turns the weights into constants that runtimes pack.
 _MOST_LAYERS = 128
 _MOST_NODES = 10_000
+_DECODING = (ops.reshape, ops.transpose, ops.convert, ops.mul, ops.sub)
 
 
 def _scans_weights(loop: Loop) -> bool:
@@ -17,9 +19,9 @@ def _scans_weights(loop: Loop) -> bool:
     for node in loop.body.nodes:
         if node.op in (ops.matmul, ops.linear, ops.conv, ops.conv_transpose):
             weights = node.inputs[1]
-            while weights.op in (ops.reshape, ops.transpose, ops.convert):
-                weights = weights.inputs[0]
-            if weights in steps and steps[weights].op is CONSTANT:
+            while weights.op in _DECODING:
+                weights = max(weights.inputs, key=lambda x: x.shape == weights.shape)
+            if weights in steps and is_weights(steps[weights]):
                 return True
     return False
 

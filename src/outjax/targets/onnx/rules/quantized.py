@@ -30,8 +30,8 @@ ARITHMETIC = Arithmetic(
         ]
     ),
     activations=U8,
-    # On x86 without VNNI, weights of 8 full bits saturate the kernels' 16-bit sums.
-    largest_weight=64,
+    # On x86 without VNNI, the kernels add each two neighbouring products in 16 bits.
+    largest_pair=128,
 )
 _KERNEL_BLOCKS = (16, 32, 64, 128, 256)
 
