@@ -214,7 +214,8 @@ class Graph:
             for node in (*self.inputs, *self.walk())
             for value in (*(result.shape for result in node.types), *node.attrs.values())
         }
-        return sorted(variables_in(tuple(mentions)))
+        bound = {node.attrs.get("binds") for node in self.walk()}  # by a region, as it runs
+        return sorted(variables_in(tuple(mentions)) - bound)
 
 
 def _has_no_value(*_: Any, **__: Any) -> Any:

@@ -5,11 +5,13 @@ import numpy as np
 from outjax import ops
 from outjax.ir import PART, Node, Trait
 from outjax.ir.types import is_float
+from outjax.ops.caches import cached_attention
 from outjax.passes.analysis.ranges import DEEPEST, value_range
 
 LAYERS = (
     *(ops.einsum, ops.matmul, ops.linear, ops.conv, ops.conv_transpose, ops.attention),
     *(ops.layer_norm, ops.rms_norm, ops.group_norm, ops.lstm, ops.gru, ops.quantized_linear),
+    cached_attention,
 )
 _MODERATE = 1e15
 # What an offset of this size loses in float32 is still far below the check's tolerance.

@@ -9,6 +9,7 @@ from outjax.passes.contractions import CONTRACTIONS
 from outjax.passes.recognise import layers, quantized
 from outjax.passes.simplify import sweep
 from outjax.passes.tune import arithmetic, counters, hoisting, unrolling
+from outjax.passes.tune.caches import follow_caches
 from outjax.passes.tune.columns import split_into_columns
 from outjax.passes.tune.components import split_into_components
 from outjax.passes.tune.demand import compute_only_what_is_read
@@ -27,10 +28,11 @@ class Tuning(enum.Flag):
     MERGE_LAYERS = enum.auto()  # small ones that read one vector
     SPLIT_COLUMNS = enum.auto()  # of tall, narrow arrays that are broadcast against
     SPLIT_COMPONENTS = enum.auto()  # of short vectors that are stacked and then indexed
+    FOLLOW_CACHES = enum.auto()  # attend only to the part in use, which makes sizes vary
 
 
 # A runtime that interprets a graph pays for each operator, and components are many.
-FOR_INTERPRETERS = ~Tuning.SPLIT_COMPONENTS
+FOR_INTERPRETERS = ~(Tuning.SPLIT_COMPONENTS | Tuning.FOLLOW_CACHES)
 # Rules that still pay once definitions have been expanded.
 AFTER_EXPANSION = arithmetic.RULES
 
@@ -55,4 +57,5 @@ def tune(graph: Graph, wanted: Tuning = FOR_INTERPRETERS, others: Sequence[Graph
     graph = sweep(graph, folding + arithmetic.AS_XLA_DOES + arithmetic.RULES)
     if Tuning.SPLIT_COMPONENTS in wanted:
         graph = split_into_components(graph)
+    graph = follow_caches(graph) if Tuning.FOLLOW_CACHES in wanted else graph
     return merge_siblings(graph, others) if Tuning.MERGE_LAYERS in wanted else graph

@@ -10,7 +10,7 @@ from outjax.files.signature import METADATA_KEY, write_metadata
 from outjax.ir import Graph
 from outjax.ir.types import is_float
 from outjax.passes.pipeline import Backend, prepare
-from outjax.passes.tune import FOR_INTERPRETERS
+from outjax.passes.tune import FOR_INTERPRETERS, Tuning
 from outjax.system.isolation import isolated
 from outjax.targets.consumers import Consumer
 from outjax.targets.onnx import consumers, portable, runner
@@ -66,7 +66,8 @@ class OnnxTarget(Target):
         self.opset = opset and int(opset)
         self._support = (portable.support_for if self._is_portable else support_for)(self.opset)
         arithmetic = portable.ARITHMETIC if self._is_portable else ARITHMETIC
-        self.backend = Backend(self._support, FOR_INTERPRETERS, False, arithmetic)
+        tunings = FOR_INTERPRETERS | (Tuning(0) if self._is_portable else Tuning.FOLLOW_CACHES)
+        self.backend = Backend(self._support, tunings, False, arithmetic)
         self._uncalled: set[str] = set()
 
     def write(self, functions: Sequence[Function], path: Path) -> Written:

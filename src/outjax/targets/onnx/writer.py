@@ -1,7 +1,8 @@
 """Collecting ONNX nodes for a graph. Rules speak to a `Writer`; `model` makes the protobuf."""
 
+import contextlib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -163,6 +164,14 @@ class Writer:
             return self("Shape", names[index], start=axis, end=axis + 1)
 
         self._variables = sizes.bind([type.shape for type in types], measure, self._arithmetic)
+
+    @contextlib.contextmanager
+    def binding(self, variable: str, size: str) -> Iterator[None]:
+        """Meanwhile the free size has this value, and sizes are computed in this graph."""
+        outer = self._root, self._variables
+        self._root, self._variables = self, {**self._root._variables, variable: size}
+        yield
+        self._root, self._variables = outer
 
     def emit(self, graph: Graph, inputs: Sequence[str]) -> list[str]:
         """Write a graph's nodes here, and give the names of its outputs."""

@@ -189,6 +189,14 @@ class Writer:
         outputs += inner.inputs[len(outputs) :]
         return inner._finish(name, inner._distinct(outputs, unchanged=inner.inputs))
 
+    def inline(self, graph: Graph, operands: Sequence[Operand]) -> list[Tensor]:
+        """A region's nodes, written here."""
+        outer, tensors = (self.graph, self._results), [[self.tensor(x)] for x in operands]
+        self.graph, self._results = graph, dict(zip(graph.inputs, tensors, strict=True))
+        outputs = self._write_nodes()
+        self.graph, self._results = outer
+        return outputs
+
     def _write_nodes(self) -> list[Tensor]:
         for node in self.graph.nodes:
             self._node, self.source = node, node.source

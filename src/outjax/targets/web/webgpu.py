@@ -9,6 +9,7 @@ from outjax import ops
 from outjax.codegen.loops.cost import GUESSED_TRIPS
 from outjax.errors import OutjaxError, UnsupportedOpError
 from outjax.ir import Graph, sizes
+from outjax.passes.tune import FOR_INTERPRETERS
 from outjax.targets.onnx.target import OnnxTarget
 from outjax.targets.protocol import Function, Written
 from outjax.targets.web import placement
@@ -24,7 +25,7 @@ _MOST_OPS_ON_CPU = 0.1
 class BrowserOnnx(OnnxTarget):
     def __init__(self) -> None:
         super().__init__(placement.OPSET)
-        self.backend = replace(self.backend, support=RULES)
+        self.backend = replace(self.backend, support=RULES, tunings=FOR_INTERPRETERS)
 
 
 @dataclass

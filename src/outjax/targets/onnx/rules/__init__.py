@@ -6,6 +6,7 @@ from outjax.ops.definitions.numerics import is_negative, sign_bit
 from outjax.passes.legalise.support import Support
 from outjax.targets.onnx.rules import (
     attention,
+    caches,
     control,
     elementwise,
     images,
@@ -21,7 +22,7 @@ from outjax.targets.onnx.rules.table import BITCAST_OPSET, RULES, SINCE_OPSET
 
 _RULE_MODULES = (
     *(attention, control, elementwise, images, indexing, layers, masks, reductions, rescaling),
-    shapes,
+    *(caches, shapes),
 )
 ARITHMETIC = quantized.ARITHMETIC
 

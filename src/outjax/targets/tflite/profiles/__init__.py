@@ -25,7 +25,12 @@ class Profile:
     """The default, which is for LiteRT on a CPU."""
 
     def backend(self) -> Backend:
-        return Backend(RULES, FOR_INTERPRETERS, channels_last=True, arithmetic=ARITHMETIC)
+        return Backend(
+            RULES,
+            FOR_INTERPRETERS | Tuning.FOLLOW_CACHES,
+            channels_last=True,
+            arithmetic=ARITHMETIC,
+        )
 
     def admit(self, functions: Sequence[Function]) -> None:
         """Refuses a file that no rule could make fit."""

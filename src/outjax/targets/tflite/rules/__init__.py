@@ -3,6 +3,7 @@
 from outjax.targets.tflite.rules import (  # noqa: F401 - each module adds its rules to the table
     activations,
     arithmetic,
+    caches,
     control,
     convolutions,
     images,
