@@ -28,6 +28,7 @@ class Generator:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         tunings = Tuning.BOUND_COUNTERS | Tuning.NARROW_TO_DEMAND | Tuning.FOLD_INTO_WEIGHTS
+        tunings |= Tuning.FOLLOW_CACHES
         if not machine.for_size:
             tunings |= Tuning.HOIST_INVARIANTS | Tuning.UNROLL | Tuning.SPLIT_COMPONENTS
         self.backend = Backend(support_for(machine), tunings, channels_last=True)

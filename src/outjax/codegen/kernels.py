@@ -29,6 +29,11 @@ class Pack(Map):
 
 
 @dataclass(frozen=True, eq=False)
+class Carry(Map):
+    """A copy of a whole input, which is skipped if the caller gave both the same memory."""
+
+
+@dataclass(frozen=True, eq=False)
 class Reduce:
     """`value` has the target's axes and then those to reduce. `epilogue` is what is stored."""
 
@@ -47,6 +52,14 @@ class Product(Reduce):
     """A large sum of products, whose last two axes are panels and the elements of a panel."""
 
     has_weights: bool  # as its right factor
+
+
+BYTE_BLOCK, BYTE_WORDS, BYTE_PANEL = 32, 8, 16
+
+
+@dataclass(frozen=True, eq=False)
+class ByteProduct(Reduce):
+    """A matrix in 8 bits times packed weights. Each operand of `value` has a shape of its own."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,6 +17,7 @@ class Machine:
     vector_bytes: int  # 0 without vectors
     registers: int  # that hold a vector, or without vectors a float
     has_fma: bool = True
+    dots_unsigned: bool = False  # its product of bytes takes one factor without a sign
     shuffles_across: bool = True  # any permutation of one vector is cheap
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
@@ -31,7 +32,7 @@ class Machine:
         return max(1, self.vector_bytes // max(itemsize, 4))
 
 
-AVX512 = Machine("avx512", 64, 32, l2_bytes=1 << 20)
+AVX512 = Machine("avx512", 64, 32, l2_bytes=1 << 20, dots_unsigned=True)
 AVX2 = Machine("avx2", 32, 16)
 SSE2 = Machine("sse2", 16, 16, has_fma=False)
 NEON = Machine("neon", 16, 32)

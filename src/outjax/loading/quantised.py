@@ -141,7 +141,7 @@ def _for_kernel(weight: Packed, kernels: Kernels) -> Array | None:
     scale = per_element(weight.scale, codes, weight.axis)
     scale = scale.reshape((1,) * (codes.ndim - scale.ndim) + scale.shape) if scale.ndim else scale
     # Where signed weights this large would overflow a kernel, unsigned ones do not.
-    offset = np.uint8(128) if largest > kernels.arithmetic.largest_weight else np.int8(0)
+    offset = np.uint8(128) if 2 * largest > kernels.arithmetic.largest_pair else np.int8(0)
     codes = (codes + offset).astype(offset.dtype)
     return ops.dequantize(codes, scale, offset, bits=8, fused=True)
 

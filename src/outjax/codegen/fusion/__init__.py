@@ -2,11 +2,13 @@
 
 from outjax.codegen.fusion import (
     blocks,
+    caches,
     control,
     failures,
     fourier,
     indexing,
     products,
+    quantized,
     reductions,
     solves,
 )
@@ -15,4 +17,7 @@ from outjax.codegen.fusion.table import support_for
 
 __all__ = ["plan_kernels", "support_for"]
 
-_RULE_MODULES = (blocks, control, failures, fourier, indexing, products, reductions, solves)
+_RULE_MODULES = (
+    *(blocks, caches, control, failures, fourier, indexing, products, quantized, reductions),
+    solves,
+)

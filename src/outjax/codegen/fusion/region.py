@@ -9,7 +9,7 @@ from typing import Any
 from outjax import ops
 from outjax.codegen import arrays
 from outjax.codegen.arrays import Array, Counter, Expr, Layout, View
-from outjax.codegen.kernels import Map, Step
+from outjax.codegen.kernels import Carry, Map, Step
 from outjax.codegen.loops.ir import Buffer, Storage
 from outjax.codegen.machine import LINE_BYTES, Machine
 from outjax.errors import Problem
@@ -23,6 +23,7 @@ _HEAVIEST_EXPR = 300
 _SMALL = 4
 _UPDATES = (ops.dynamic_update_slice, ops.scatter_rows)
 _SLICES = (ops.strided_slice, ops.dynamic_slice, ops.lookup)
+_FEWEST_CARRIED = 1 << 12
 
 
 def _shared_between_loops(graph: Graph) -> set[Node]:
@@ -57,6 +58,16 @@ def _reads_before_updates(graph: Graph) -> list[Node]:
     return Graph(graph.inputs, order).nodes
 
 
+def _is_last_update(node: Node, graph: Graph) -> bool:
+    """Once all else has read the old value, an update can be made in place."""
+    return node.op is ops.dynamic_update_slice and not graph.readers[node]
+
+
+def _is_whole_input(x: Array, target: View) -> bool:
+    is_input = isinstance(x, View) and x.is_whole_buffer and x.buffer.storage is Storage.INPUT
+    return is_input and target.is_whole_buffer and estimated_size(x.shape) >= _FEWEST_CARRIED
+
+
 @dataclass
 class Context:
     """What all regions of all the functions of one output share."""
@@ -87,7 +98,7 @@ class Region:
         self.graph, unread = graph, graph.uses.copy()
         self._live = {x: array for x, array in zip(graph.inputs, arguments) if unread[x]}
         shared = _shared_between_loops(graph)
-        for node in _reads_before_updates(graph):
+        for node in sorted(_reads_before_updates(graph), key=lambda x: _is_last_update(x, graph)):
             operands = [self._live[x] for x in node.inputs]
             for x in set(node.inputs):
                 unread[x] -= 1
@@ -136,7 +147,7 @@ class Region:
 
     def store(self, target: View, value: Array) -> None:
         if 0 not in target.shape:
-            self.steps.append(Map(target, value))
+            self.steps.append((Carry if _is_whole_input(value, target) else Map)(target, value))
 
     def copy(self, array: Array) -> View:
         """The array's present value, whatever happens to the buffers that it reads."""

@@ -68,6 +68,9 @@ class Value:
 
     Besides the ops above: `fma`, `select`, `convert`, `bitcast`, `remask`, `any`, `splat`, `build`,
     `extract`, `shuffle`, `library`, `load`, `constant`, `size`, `worker` and `parameter`.
+    `apart` tells whether two buffers lie at different addresses. `dot(total, w, x)` adds to each
+    lane the four products of its bytes: those of `x` run from -127 to 127, and those of `w` are
+    "signed", "unsigned" or "halves", which are below 16.
     """
 
     __slots__ = ("args", "attr", "builder", "depth", "dtype", "lanes", "op", "width")

@@ -11,6 +11,7 @@ from outjax.codegen.loops.ir import (
     For,
     Program,
     Storage,
+    Value,
     While,
     blocks_of,
     buffers_of,
@@ -114,12 +115,18 @@ def plan_memory(program: Program, machine: Machine) -> None:
 
 
 def may_share(program: Program) -> set[tuple[int, int]]:
-    """The outputs and inputs of one type, where the input's last read precedes the first write."""
-    lives = lifetimes(program)
+    """The outputs and inputs of one type, where the input's last read precedes the first write.
+
+    The two may be one copy, if that is skipped for the same memory.
+    """
+    lives, values = lifetimes(program), (x for f in program.functions() for x in walk(f.body))
+    carried = {x.attr for x in values if type(x) is Value and x.op == "apart"}
     return {
         (n, m)
         for n, output in enumerate(program.outputs)
         for m, given in enumerate(program.inputs)
         if (output.dtype, output.size) == (given.dtype, given.size)
-        if given not in lives or output not in lives or lives[given].last < lives[output].first
+        if given not in lives
+        or output not in lives
+        or lives[given].last < lives[output].first + ((given, output) in carried)
     }

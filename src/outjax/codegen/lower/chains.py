@@ -30,6 +30,8 @@ def _flattened(step: Step, lanes: int) -> Map | None:
     """None unless it needs a loop, with operands that are contiguous or uniform."""
     if not isinstance(step, Map) or surely_le(math.prod(step.target.shape), 2 * lanes):
         return None
+    if isinstance(step, kernels.Carry):
+        return None
     shape = (math.prod(step.target.shape),)
     if not all(arrays.can_reshape(x, shape) for x in (step.target, step.value)):
         return None

@@ -14,10 +14,12 @@ from outjax.codegen.loops.builder import Builder
 from outjax.codegen.loops.indices import Index
 from outjax.codegen.loops.ir import Block, Buffer, Call, Fail, Function, Program, Storage, Value
 from outjax.codegen.lower import butterflies, elementwise, products, reductions
+from outjax.codegen.lower.bytes import byte_tile, lower_byte_product
 from outjax.codegen.lower.chains import Chain, chained, lower_chain
 from outjax.codegen.lower.reader import Reader, Vector
 from outjax.codegen.machine import Machine
 from outjax.ir.sizes import estimated_size
+from outjax.ir.types import BOOL
 
 # Compilers take more than linear time over one function, so a long one is cut at this many values.
 _LONGEST_FUNCTION = 1500
@@ -118,6 +120,9 @@ class _Lowering:
                 b.branch(flag, lambda: self.steps(on_true), lambda: self.steps(on_false))
             case kernels.Failure(code):
                 b.scope.statements.append(Fail(code))
+            case kernels.Carry(target, value):
+                ends = value.views[0].buffer, target.buffer
+                b.branch(b.make("apart", (), ends, BOOL, 1), lambda: self._call(step))
             case _ if kernels.work(step) >= _LEAST_SHARED_WORK:
                 self._call(step)
             case _:
@@ -183,7 +188,9 @@ class _Lowering:
         machine = self.b.machine
         lower: Callable[..., None]
         schedule: Any
-        if isinstance(kernel, kernels.Product):
+        if isinstance(kernel, kernels.ByteProduct):
+            lower, schedule = lower_byte_product, byte_tile(kernel, machine)
+        elif isinstance(kernel, kernels.Product):
             lower, (kernel, schedule) = products.lower_product, blocked(kernel, machine)
         elif isinstance(kernel, kernels.Reduce):
             kernel, schedule = schedules.reduction_schedule(schedules.merged(kernel), machine)
@@ -204,6 +211,7 @@ class _Lowering:
 
 _ELEMENTWISE: Mapping[type, Callable[..., None]] = {
     kernels.Map: elementwise.lower_map,
+    kernels.Carry: elementwise.lower_map,
     kernels.Pack: elementwise.lower_map,
     kernels.RunningSum: elementwise.lower_running_sum,
     kernels.Butterfly: butterflies.lower_butterfly,

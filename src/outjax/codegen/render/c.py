@@ -26,6 +26,7 @@ from outjax.codegen.loops.ir import (
     operands_of,
     walk,
 )
+from outjax.codegen.render.c_bytes import dot_of_bytes
 from outjax.codegen.render.c_vectors import Definitions, scalar_type
 from outjax.ir.types import BOOL, F32, dtype_name
 
@@ -235,6 +236,10 @@ class Writer:
                 return f"{x.attr}{'f' * (x.dtype == F32)}({', '.join(args)})"
             case "size":
                 return self.source.sizes[x.attr]
+            case "apart":
+                return " != ".join(f"(const void *){self.pointer(buffer)}" for buffer in x.attr)
+            case "dot":
+                return f"{dot_of_bytes(definitions, x)}({', '.join(args)})"
             case "worker":
                 return "OUTJAX_WORKER"
         return f"{definitions.arithmetic(x)}({', '.join(args)})"

@@ -241,6 +241,10 @@ class _Writer:
                 return self.call(type, x.attr + "f" * (x.dtype == F32), args)
             case "size":
                 return f"load {type}, ptr {self.slot(self.module.slots[x.attr])}"
+            case "apart":
+                return "icmp ne ptr " + ", ".join(
+                    self.address(buffer, None, 0) for buffer in x.attr
+                )
         assert op == "worker", op
         self.names[x] = "0"
         return None

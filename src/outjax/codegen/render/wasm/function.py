@@ -188,6 +188,8 @@ class _Writer:
                 codes = [address + op(f"v128.load{8 * x.width}_splat", 0, offset)] * len(
                     part_types(x)
                 )
+        elif x.op == "apart":
+            codes = [b"".join(self.sum(*self.start(buffer)) for buffer in x.attr) + op("i32.ne")]
         elif x.op in ("size", "worker"):
             codes = [self.slot(x.attr) if x.op == "size" else i32(0)]
         else:

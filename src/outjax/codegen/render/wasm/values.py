@@ -195,6 +195,14 @@ def _doublings(x: Value) -> int:
     return int(factor).bit_length() - 1 if factor and factor > 0 and factor.bit_count() == 1 else 0
 
 
+def _dot_of_bytes(total: bytes, w: bytes, x: bytes) -> bytes:
+    """The odd bytes and then the even ones, with their signs, in lanes of 16 bits."""
+    odd = i32(8) + op("i16x8.shr_s")
+    for widen in (odd, i32(8) + op("i16x8.shl") + odd):
+        total += w + widen + x + widen + op("i32x4.dot_i16x8_s") + op("i32x4.add")
+    return total
+
+
 def _simd(out: Operands, x: Value) -> Callable[..., bytes] | None:
     """What makes a part of an elementwise op from the same part of each operand."""
     first, name = x.args[0], _NAMES.get(x.op, x.op)
@@ -206,6 +214,8 @@ def _simd(out: Operands, x: Value) -> Callable[..., bytes] | None:
             return lambda mask, a, b: a + b + mask + op("v128.bitselect")
         case "fma":
             return lambda a, b, c: a + b + op(f"{shape}.mul") + c + op(f"{shape}.add")
+        case "dot":
+            return _dot_of_bytes
         case "larger" | "smaller" if x.is_float:
             return lambda a, b: b + a + op(f"{shape}.{'pmax' if name == 'larger' else 'pmin'}")
         case "larger" | "smaller":
