@@ -1,12 +1,17 @@
 """Export a Llama-style language model with a KV cache, and generate text in each runtime.
 
-Needs huggingface-hub, safetensors and tokenizers 1. Writes TFLite too if that extra is installed.
+Needs huggingface-hub, safetensors and tokenizers 1. Writes TFLite too if that extra is installed,
+and C if there is a compiler.
 """
 
 import argparse
+import ctypes
+import functools
 import importlib.util
 import json
 import os
+import shutil
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -115,14 +120,14 @@ def chat(tokenizer, question):
 
 
 def export(model, prompt, path, **options):
-    """Write both functions: to one TFLite file with one copy of the weights, or two ONNX files."""
+    """Write both functions: to one file that holds the weights once, or to two ONNX files."""
     cache = np.random.default_rng(0).standard_normal((2, *model.cache_shape), np.float32)
     functions = {"prefill": model.prefill, "decode": model.decode}
     args = {"prefill": (prompt,), "decode": (prompt[:, -1:], np.int32(prompt.size), *cache)}
     shapes = {"prefill": "1, length", "decode": None}
     options["output_names"] = OUTPUTS
     constraints = [f"length <= {model.context}"]
-    if path.suffix == ".tflite":
+    if path.suffix != ".onnx":
         return [
             outjax.export(functions, args, path, shapes=shapes, constraints=constraints, **options)
         ]
@@ -139,27 +144,85 @@ def export(model, prompt, path, **options):
     ]
 
 
-def open_onnx(path, threads=0):
-    def function(name):
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        file = path.with_stem(f"{path.stem}_{name}")
-        session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
-        return lambda **inputs: session.run(OUTPUTS, inputs)
+# Each `decode` below gives the runtime one array for the old cache and the new. It then writes
+# one position, and does not copy the rest.
 
-    return function("prefill"), function("decode")
+
+def open_onnx(path, threads=0):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    reader, stepper = (
+        onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
+        for file in (path.with_stem(f"{path.stem}_{name}") for name in ("prefill", "decode"))
+    )
+
+    def decode(**inputs):
+        binding, caches = stepper.io_binding(), (inputs["keys"], inputs["values"])
+        for name, array in inputs.items():
+            binding.bind_cpu_input(name, array)
+        binding.bind_output("logits")
+        for name, cache in zip(OUTPUTS[1:], caches):
+            binding.bind_ortvalue_output(name, onnxruntime.OrtValue.ortvalue_from_numpy(cache))
+        stepper.run_with_iobinding(binding)
+        return binding.get_outputs()[0].numpy(), *caches
+
+    return lambda **inputs: reader.run(OUTPUTS, inputs), decode
 
 
 def open_tflite(path, threads=0):
-    from ai_edge_litert.interpreter import Interpreter
+    from ai_edge_litert.compiled_model import CompiledModel
+    from ai_edge_litert.options import CpuOptions, Options
 
-    interpreter = Interpreter(str(path), num_threads=threads or os.cpu_count())
+    options = Options(cpu_options=CpuOptions(num_threads=threads or os.cpu_count()))
+    model = CompiledModel.from_file(str(path), options=options)
+    shape = model.get_output_tensor_details("decode")["logits"]["shape"]
+    logits = model.create_output_buffer_by_name("decode", "logits")
 
-    def function(name):
-        runner = interpreter.get_signature_runner(name)
-        return lambda **inputs: list(map(runner(**inputs).get, OUTPUTS))
+    def run(function, arrays, caches):
+        inputs = {name: model.create_input_buffer_by_name(function, name) for name in arrays}
+        for name, array in arrays.items():
+            inputs[name].write(array)
+        inputs |= caches if function == "decode" else {}
+        model.run_by_name(function, inputs, dict(zip(OUTPUTS, (logits, *caches.values()))))
+        return logits.read(shape[1], np.float32)[None], *caches.values()
 
-    return function("prefill"), function("decode")
+    def prefill(tokens):
+        model.resize_input_tensor_by_name("prefill", "tokens", tokens.shape)
+        caches = {x: model.create_input_buffer_by_name("decode", x) for x in ("keys", "values")}
+        return run("prefill", {"tokens": tokens}, caches)
+
+    def decode(tokens, position, **caches):
+        return run("decode", {"tokens": tokens, "position": position}, caches)
+
+    return prefill, decode
+
+
+def open_c(path, threads=0, *, model):
+    """The header has the order of the arguments."""
+    library = path.resolve().with_suffix(".so")
+    build = ["cc", "-O2", "-march=native", "-shared", "-fPIC", path.name, "-o", library, "-lm"]
+    subprocess.run(build, cwd=path.parent, check=True)
+    functions = ctypes.CDLL(library)
+
+    def run(name, inputs, caches, *sizes):
+        logits, sizes = np.empty((1, vocabulary), np.float32), [*map(ctypes.c_int64, sizes)]
+        scratch_bytes = functions[f"{path.stem}_{name}_scratch_bytes"]
+        scratch_bytes.restype = ctypes.c_size_t
+        block = np.empty(scratch_bytes(*sizes) + 64, np.uint8)
+        scratch = block[-block.ctypes.data % 64 :]
+        pointers = [x.ctypes for x in (*inputs, logits, *caches)]
+        if code := functions[f"{path.stem}_{name}"](*pointers, *sizes, scratch.ctypes):
+            raise RuntimeError(f"{name} gives the code {code}, which the header explains.")
+        return logits, *caches
+
+    def prefill(tokens):
+        return run("prefill", [tokens], np.empty((2, *model.cache_shape), np.float32), tokens.size)
+
+    def decode(tokens, position, keys, values):
+        return run("decode", [tokens, position, keys, values], [keys, values])
+
+    vocabulary = len(model.weights["embed_tokens"])
+    return prefill, decode
 
 
 def generate(prefill, decode, prompt, steps):
@@ -186,7 +249,7 @@ def parse_options(arguments):
     add("--model", default=REPOSITORY, help=f"a name on the Hub, or a folder with {FILES}")
     add("--steps", type=int, default=32, help="how many tokens to generate")
     add("--context", type=int, default=128, help="how many tokens the cache holds")
-    add("--quantize", choices=["float16", "int8"], help="store the weights in this type")
+    add("--quantize", choices=["float16", "int8", "int4"], help="store the weights in this type")
     add("--out", type=Path, default=Path(), help="the folder for the files")
     options = parser.parse_args(arguments)
     if options.steps < 2:
@@ -212,6 +275,8 @@ def main(arguments=None):
     targets = [("ONNX Runtime", "language_model.onnx", open_onnx)]
     if importlib.util.find_spec("ai_edge_litert"):
         targets.append(("LiteRT", "language_model.tflite", open_tflite))
+    if shutil.which("cc"):
+        targets.append(("C", "language_model.c", functools.partial(open_c, model=model)))
     options.out.mkdir(parents=True, exist_ok=True)
     jitted = jax.jit(model.prefill), jax.jit(model.decode)
     results = {"jax.jit": generate(*jitted, prompt, options.steps)}

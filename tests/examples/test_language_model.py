@@ -55,13 +55,15 @@ def test_decoding_from_the_cache_equals_reading_the_whole_prompt(folder):
     assert_same(decode(prompt[:, 4:], 4, *cache), prefill(prompt))
 
 
-def test_both_runtimes_give_jax_tokens_from_one_copy_of_the_weights(folder, tmp_path, capsys):
+def test_each_runtime_gives_jax_tokens_from_one_copy_of_the_weights(folder, tmp_path, capsys):
     language_model.main(["w5 w9 w2", "--model", str(folder), "--out", str(tmp_path)])
 
-    assert capsys.readouterr().out.count("32 of 32 equal to JAX's") == 3
+    assert capsys.readouterr().out.count("32 of 32 equal to JAX's") == 4
     weights = (folder / "model.safetensors").stat().st_size
-    sizes = [file.stat().st_size for file in tmp_path.iterdir()]
+    files = [file for file in tmp_path.iterdir() if file.suffix in (".onnx", ".tflite")]
+    sizes = [file.stat().st_size for file in files]
     assert len(sizes) == 3
+    assert "may share the memory of keys" in (tmp_path / "language_model.h").read_text()
     assert max(sizes) < 1.25 * weights
 
 
