@@ -26,11 +26,14 @@ _LONGEST_FUNCTION = 1500
 _MOST_UNROLLED = 400  # values that the trips of a short loop may take, written out
 _LEAST_SHARED_WORK = 1 << 11  # of a kernel that gets a function, which equal kernels share
 _LEAST_PARALLEL_WORK = 1 << 17
+# In a deep network the calls cost nothing beside the products, and its layers are alike.
+_DEEP_KERNELS, _DEEP_MEAN_WORK, _LEAST_SHARED_WHEN_DEEP = 400, 1 << 14, 1 << 6
 
 
 @dataclass
 class _Shared:
     machine: Machine
+    least_shared_work: int
     functions: dict[str, Function] = field(default_factory=dict)  # by their kernel's text
     lengths: dict[Step, int] = field(default_factory=dict)
     numbers: Any = field(default_factory=itertools.count)
@@ -123,7 +126,7 @@ class _Lowering:
             case kernels.Carry(target, value):
                 ends = value.views[0].buffer, target.buffer
                 b.branch(b.make("apart", (), ends, BOOL, 1), lambda: self._call(step))
-            case _ if kernels.work(step) >= _LEAST_SHARED_WORK:
+            case _ if kernels.work(step) >= self.shared.least_shared_work:
                 self._call(step)
             case _:
                 self._kernel(step)
@@ -220,7 +223,9 @@ _ELEMENTWISE: Mapping[type, Callable[..., None]] = {
 
 
 def lower_plan(plan: Plan, machine: Machine) -> Program:
-    main = _Lowering(_Shared(machine))
+    works = [kernels.work(step) for step in plan.steps if isinstance(step, Kernel)]
+    is_deep = len(works) >= _DEEP_KERNELS and sum(works) >= _DEEP_MEAN_WORK * len(works)
+    main = _Lowering(_Shared(machine, _LEAST_SHARED_WHEN_DEEP if is_deep else _LEAST_SHARED_WORK))
     main.steps(plan.steps)
     function = Function("main", Block(main.b.scope.statements))
     return Program(function, plan.inputs, plan.outputs, plan.sizes, machine.index)

@@ -403,6 +403,8 @@ class Source:
             ),
             *(f"{self.definitions.type(x)} {writer.name(x)}" for x in function.values),
         ]
+        used = {x for s in walk(function.body) for x in buffers_of(s)} if function.buffers else ()
+        writer.write(*(f"(void){writer.pointer(x)};" for x in function.buffers if x not in used))
         writer.block(function.body)
         fails = function in self.failing
         writer.write(*["return 0;"] * fails)

@@ -4,6 +4,7 @@ Attention reads the new keys apart from the old cache, and of that only as many 
 The cache is then written once, at the end, which a runtime can do in place.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ from outjax.passes.matching import (
 )
 from outjax.passes.simplify import sweep
 
-_READS, _BYPASSES, _WRITES = Rewrites(), Rewrites(), Rewrites()
+_READS, _BYPASSES, _WRITES, _FILLS = (Rewrites() for _ in range(4))
 _FEWEST_KEYS = 96  # with fewer, the ops that this adds cost more than they save
 _FEWEST_VALUES = 1 << 14
 _HIDING = -1e8
@@ -124,9 +125,9 @@ def _read_the_part_in_use(b: Builder, node: Node) -> Node | None:
         # A prompt that is read into an empty cache sees only itself.
         is_plain = attrs["causal"] and splat(mask) is True and splat(bias) == 0
         is_prompt = keys.position and splat(keys.position) == 0 and count == q.shape[KEYS]
-        return (
-            b.remake(node, q, keys.new, values.new, bias, mask) if is_plain and is_prompt else None
-        )  # type: ignore[arg-type]
+        if is_plain and is_prompt and keys.new and values.new:
+            return b.remake(node, q, keys.new, values.new, bias, mask)
+        return None
     if not keys.new and not surely_le(4 * q.shape[KEYS], k.shape[KEYS]):
         return None
     position = [keys.position] if keys.position else []
@@ -199,14 +200,11 @@ def _update_the_stack(b: Builder, node: Node) -> Node | None:
     old = b.remake(olds[0], shape=node.shape) if is_uniform else b.remake(node, *olds)
     if old.op is ops.concat:
         return None
-    update = b(ops.dynamic_update_slice, old, b.remake(node, *news), *updates[0][2:])
-    return _fill_the_rest(b, update) or update
+    return b(ops.dynamic_update_slice, old, b.remake(node, *news), *updates[0][2:])
 
 
-@_WRITES.on(ops.dynamic_update_slice)
+@_FILLS.on(ops.dynamic_update_slice)
 def _fill_the_rest(b: Builder, node: Node) -> Node | None:
-    if node.op is not ops.dynamic_update_slice:
-        return None
     old, new, *corner = node.inputs
     if (value := splat(old)) is None or any(splat(start) != 0 for start in corner):
         return None
@@ -215,7 +213,7 @@ def _fill_the_rest(b: Builder, node: Node) -> Node | None:
 
 
 @_WRITES.on(ops.dynamic_update_slice)
-def _join_updates(b: Builder, node: Node) -> Node | None:
+def _join_updates(b: Builder, node: Node) -> Node | Sequence[Node] | None:
     """Of neighbouring layers, one after the other."""
     before, second, *corner = node.inputs
     if before.op is not node.op or b.is_shared(before):
@@ -239,4 +237,4 @@ def follow_caches(graph: Graph) -> Graph:
         return graph
     if (read := sweep(graph, _READS)) is graph:
         return graph
-    return sweep(sweep(read, _BYPASSES), _WRITES)
+    return functools.reduce(sweep, (_BYPASSES, _WRITES, _FILLS), read)

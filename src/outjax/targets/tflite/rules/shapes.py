@@ -181,7 +181,11 @@ def padded(out: Writer, operand: Operand, padding: Padding, value: Operand = Non
 def _emit_pad(out: Writer, node: Node) -> Tensor:
     x, value = node.inputs
     is_zero = is_number(value) and is_positive_zero(value.array)
-    return padded(out, x, node.attrs["padding"], None if is_zero else value)
+    y = padded(out, x, node.attrs["padding"], None if is_zero else value)
+    if is_static(x.shape) or not is_static(node.shape) or node not in out.graph.outputs:
+        return y
+    # LiteRT takes the size of such a result for unknown, and cannot put it in the caller's memory.
+    return out.builtin("RESHAPE", [y, np.array(node.shape, I32)], node.type)
 
 
 @RULES.emits(ops.reverse, when=dtypes(*COPIED) & few_axes)
