@@ -28,7 +28,7 @@ import outjax
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
-OUTPUTS = ["logits", "new_keys", "new_values"]
+CACHES, OUTPUTS = ["keys", "values"], ["logits", "new_keys", "new_values"]
 
 
 class Llama:
@@ -145,7 +145,7 @@ def export(model, prompt, path, **options):
 
 
 # Each `decode` below gives the runtime one array for the old cache and the new. It then writes
-# one position, and does not copy the rest.
+# one position, and does not copy the rest. So an opened file holds one conversation at a time.
 
 
 def open_onnx(path, threads=0):
@@ -157,7 +157,7 @@ def open_onnx(path, threads=0):
     )
 
     def decode(**inputs):
-        binding, caches = stepper.io_binding(), (inputs["keys"], inputs["values"])
+        binding, caches = stepper.io_binding(), [inputs[name] for name in CACHES]
         for name, array in inputs.items():
             binding.bind_cpu_input(name, array)
         binding.bind_output("logits")
@@ -177,22 +177,21 @@ def open_tflite(path, threads=0):
     model = CompiledModel.from_file(str(path), options=options)
     shape = model.get_output_tensor_details("decode")["logits"]["shape"]
     logits = model.create_output_buffer_by_name("decode", "logits")
+    caches = {name: model.create_input_buffer_by_name("decode", name) for name in CACHES}
 
-    def run(function, arrays, caches):
-        inputs = {name: model.create_input_buffer_by_name(function, name) for name in arrays}
+    def run(function, inputs, **arrays):
         for name, array in arrays.items():
+            inputs[name] = model.create_input_buffer_by_name(function, name)
             inputs[name].write(array)
-        inputs |= caches if function == "decode" else {}
         model.run_by_name(function, inputs, dict(zip(OUTPUTS, (logits, *caches.values()))))
         return logits.read(shape[1], np.float32)[None], *caches.values()
 
     def prefill(tokens):
         model.resize_input_tensor_by_name("prefill", "tokens", tokens.shape)
-        caches = {x: model.create_input_buffer_by_name("decode", x) for x in ("keys", "values")}
-        return run("prefill", {"tokens": tokens}, caches)
+        return run("prefill", {}, tokens=tokens)
 
-    def decode(tokens, position, **caches):
-        return run("decode", {"tokens": tokens, "position": position}, caches)
+    def decode(tokens, position, **old):
+        return run("decode", old, tokens=tokens, position=position)
 
     return prefill, decode
 
@@ -201,10 +200,13 @@ def open_c(path, threads=0, *, model):
     """The header has the order of the arguments."""
     library = path.resolve().with_suffix(".so")
     build = ["cc", "-O2", "-march=native", "-shared", "-fPIC", path.name, "-o", library, "-lm"]
-    subprocess.run(build, cwd=path.parent, check=True)
+    if not library.exists() or library.stat().st_mtime <= path.stat().st_mtime:
+        subprocess.run(build, cwd=path.parent, check=True)
     functions = ctypes.CDLL(library)
+    vocabulary = len(model.weights["embed_tokens"])
+    caches = np.empty((2, *model.cache_shape), np.float32)
 
-    def run(name, inputs, caches, *sizes):
+    def run(name, inputs, *sizes):
         logits, sizes = np.empty((1, vocabulary), np.float32), [*map(ctypes.c_int64, sizes)]
         scratch_bytes = functions[f"{path.stem}_{name}_scratch_bytes"]
         scratch_bytes.restype = ctypes.c_size_t
@@ -216,12 +218,11 @@ def open_c(path, threads=0, *, model):
         return logits, *caches
 
     def prefill(tokens):
-        return run("prefill", [tokens], np.empty((2, *model.cache_shape), np.float32), tokens.size)
+        return run("prefill", [tokens], tokens.size)
 
     def decode(tokens, position, keys, values):
-        return run("decode", [tokens, position, keys, values], [keys, values])
+        return run("decode", [tokens, position, keys, values])
 
-    vocabulary = len(model.weights["embed_tokens"])
     return prefill, decode
 
 
