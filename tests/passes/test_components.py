@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import outjax
 from outjax import ops
 from outjax.frontend import trace_graph
 from outjax.ir import Type, evaluate, verify
@@ -68,3 +69,13 @@ def test_a_stack_that_is_read_whole_stays_whole():
 
     graph, split = before_and_after(embed, normal(9))
     assert split is graph
+
+
+def test_free_sizes(tmp_path):
+    def fn(x, short):
+        y = jnp.stack([x[:, 1], jnp.sin(x[:, 0]), x[:, 0] * x[:, 1]], 1) * 2
+        z = jnp.pad(short, (0, 3 - short.shape[0])) * 3
+        return (y + z)[:, 0] * (y + z)[:, 2] + z[1]
+
+    args, options = (normal(5, 2), normal(2)), {"constraints": ["n <= 3"], "machine": "scalar"}
+    assert outjax.export(fn, args, tmp_path / "f.c", shapes=("b, 2", "n"), **options).error < 1e-5

@@ -31,7 +31,8 @@ def _width(x: Node) -> int:
 
 def _stacks(node: Node) -> bool:
     if node.op is ops.pad:
-        return all(edges == (0, 0) for edges in node.attrs["padding"][:-1])
+        *others, last = node.attrs["padding"]
+        return is_static(last) and all(edges == (0, 0) for edges in others)
     return node.op is ops.concat and node.attrs["axis"] == node.rank - 1
 
 
