@@ -72,6 +72,10 @@ ADVICE = [
     (lambda x: lax.top_k(x.T, 4), 'Pass constraints=["n >= 4"]'),
     (lambda x: jnp.pad(x, ((2, 2), (0, 0)), "reflect"), 'Pass constraints=["n >= 3"]'),
     (lambda x: jnp.split(x, 2), "Write 2*n for n in shapes"),
+    (
+        jax.grad(lambda x: lax.conv(x.T[None], jnp.ones((1, x.shape[1], 3)), (2,), "SAME").sum()),
+        "2*n",
+    ),
 ]
 
 

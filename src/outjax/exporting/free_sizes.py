@@ -97,7 +97,7 @@ def _proposals(message: str, example: Mapping[str, int], so_far: Change) -> Iter
     words = re.findall(r"\w+", message.partition("\n\nThis error")[0])
     names = [name for name in example if name in words]
     numbers = sorted({int(word) for word in words if word.isdecimal()} - {0, 1})
-    divides = re.search("mod|floordiv|divi", message)
+    divides = re.search(r"\bmod\b|floordiv|divi", message)
     for number in numbers if divides and so_far == Change() else ():
         rests = {name: f" + {example[name] % number}".replace(" + 0", "") for name in names}
         yield Change({name: f"{number}*{name}{rest}" for name, rest in rests.items()})

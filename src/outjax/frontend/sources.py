@@ -58,7 +58,12 @@ def source_of(eqn: Any, caller: Source | None = None) -> Source | None:
 
 
 def source_of_error(error: BaseException) -> Source | None:
-    """The user's innermost line below the frame that caught the error."""
+    """The user's innermost line below the frame that caught the error.
+
+    In a backward pass, it is that of the op being differentiated, which JAX attaches as the cause.
+    """
+    if type(error.__cause__).__name__ == "JaxStackTraceBeforeTransformation":
+        error = error.__cause__ or error
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         if is_users(frame.f_code.co_filename):
             return Source(frame.f_code.co_filename, line, frame.f_code.co_name)
