@@ -3,6 +3,7 @@
 import os
 import pickle
 import subprocess
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from outjax.errors import RunError
 from outjax.system.isolation import NO_TELEMETRY
 from outjax.targets.consumers import Consumer, ConsumerAbsent, Job
 from outjax.targets.onnx.consumers import OPENCV, OPENVINO, TRACT
-from outjax.targets.tflite.consumers import GPU, MICRO
+from outjax.targets.tflite.consumers import GPU, MICRO, compile_for_gpu
 
 
 def _run_in_old_runtime(job: Job) -> list[np.ndarray]:
@@ -45,6 +46,10 @@ def _run_in_mnn(job: Job) -> list[np.ndarray]:
         expr.const(x, list(x.shape), expr.NCHW, dtypes[x.dtype.name]) for x in job.inputs.values()
     ]
     return [np.array(expr.convert(y, expr.NCHW).read()) for y in module.forward(feeds)]
+
+
+def is_whole_on_gpu(path: Path) -> bool:
+    return compile_for_gpu(Job(path, "", {}, [])).is_fully_accelerated()
 
 
 class Trial(NamedTuple):

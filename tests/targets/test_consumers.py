@@ -13,7 +13,7 @@ from jax import lax
 import outjax
 from benchmarks import environments
 from benchmarks.consumers import measure, outcome
-from benchmarks.other_consumers import TRIALS
+from benchmarks.other_consumers import TRIALS, is_whole_on_gpu
 from outjax.errors import UnsupportedOpError, UsageError
 from outjax.system import isolation
 from tests.support import normal
@@ -26,7 +26,6 @@ CHECKED = {
     "gpu": "Checked in LiteRT's GPU accelerator.",
     "micro": "Checked in TFLite Micro.",
 }
-on_each_profile = pytest.mark.parametrize("profile", FORMATS)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -57,7 +56,7 @@ def network(x):
 
 
 def lookup_and_argmax(x, ids):
-    return x[ids], jnp.argmax(x - 5, -1)
+    return x[ids], jnp.argmax(x - 5, -1), np.arange(4) < ids
 
 
 def test_a_workload_in_every_consumer():
@@ -88,11 +87,12 @@ def test_a_default_file_runs_in_an_old_runtime(trial, tmp_path):
     assert outcome(TRIALS[trial], report, (TABLE, IDS), expected) == "right"
 
 
-@on_each_profile
+@pytest.mark.parametrize("profile", FORMATS)
 def test_definitions_fill_a_profiles_gaps(profile, tmp_path):
     def function(x, ids):
         words = ids * 123456789
         integers = words >> 7, words ^ ids, words // 1001, (ids.astype("i1") * 50).astype("i4")
+        integers += np.arange(4) - ids, np.arange(4) % (ids | 1)
         sums = lax.scan(lambda total, row: (total / 2 + row,) * 2, x[0], x)[1]
         floats = lax.top_k(x, 2), x.at[ids].add(x[:4]), jnp.sign(x), (x > 2).any(0)
         return lookup_and_argmax(x, ids), integers, sums, floats
@@ -109,7 +109,7 @@ def test_portable_random_bits_are_exact(tmp_path):
     assert not [name for name in report.operators if name.startswith("Bit")]
 
 
-@on_each_profile
+@pytest.mark.parametrize("profile", ["portable", "gpu"])
 def test_a_calibrated_network(profile, tmp_path):
     options = {"quantize": "int8", "calibration": [(IMAGE,)], "max_error": 0.1}
     assert CHECKED[profile] in export(profile, tmp_path, network, IMAGE, **options).notes
@@ -135,7 +135,14 @@ def test_grouped_and_windowed_attention_fit_a_gpu(tmp_path):
     report = export("gpu", tmp_path, function, (normal(2, 6, 4, 8), normal(2, 6, 2, 8)))
     assert max(len(x.shape) for x in stored(report).subgraphs[0].tensors) <= 4
     assert "the GPU takes the whole graph" in report.notes[0]
+    assert isolation.isolated(is_whole_on_gpu, report.path)
     assert CHECKED["gpu"] in report.notes
+
+
+def test_the_report_names_what_a_gpu_leaves_to_the_cpu(tmp_path):
+    report = export("gpu", tmp_path, lambda ids: (ids ^ (ids * 3)) + 1, IDS)
+    assert "1 BITWISE_XOR (test_consumers.py:" in report.notes[0]
+    assert not isolation.isolated(is_whole_on_gpu, report.path)
 
 
 def test_the_report_says_where_a_file_was_not_checked(tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ fewer axes the first is still the batch, and several kernels then mistake which 
 """
 
 import functools
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -24,6 +25,7 @@ from outjax.passes.legalise.words import hold_in_words
 from outjax.passes.matching import is_constant, replaced, reshaped, splat
 from outjax.targets.tflite.model import Tensor
 from outjax.targets.tflite.profiles.common import emit_cast, is_on_codes, narrowed
+from outjax.targets.tflite.rules.arithmetic import is_integer_table
 from outjax.targets.tflite.rules.reductions import position_of, ranked
 from outjax.targets.tflite.rules.weights import as_float32
 from outjax.targets.tflite.writer import Operand, Writer
@@ -140,6 +142,15 @@ def _is_rounded(x: Node) -> bool:
     return is_number and int(np.float32(splat(x))) != splat(x)
 
 
+def _in_its_place(out: Writer, x: Operand, y: Operand, shape: Shape) -> Operand:
+    """A first operand that the kernels would swap with the second is made a computed one."""
+    if not is_integer_table(out.tensor(x)):
+        return x
+    row = (1, math.prod(shape))
+    table, other = (out.reshape(_stretched(out, z, shape), row) for z in (x, y))
+    return out.reshape(out.elementwise("ADD", out.elementwise("MUL", other, 0), table), shape)
+
+
 def _emit_operands_in_full(support: Support, *chosen: Any) -> None:
     """Comes before the rules so far, and gives their one builtin operands that it gets right."""
 
@@ -156,6 +167,8 @@ def _emit_operands_in_full(support: Support, *chosen: Any) -> None:
         def emit(out: Writer, node: Node, name: str = name) -> Tensor:
             x, y = node.inputs
             operands = [operand(out, x, y, node.shape), operand(out, y, x, node.shape)]
+            if not node.op.has(Trait.COMMUTATIVE):
+                operands[0] = _in_its_place(out, *operands, node.shape)
             return out.builtin(name, operands, node.type)
 
         is_binary = requires("two operands", lambda node: node.inputs[0] is not node.inputs[1])
@@ -234,6 +247,10 @@ def gpu_support() -> Support:
     for op in (ops.log_softmax, ops.gather_nd, ops.atan2, ops.bitcast):
         del support.emitters[op]
     add_bit_arithmetic(support)
+    of_table = dtypes(I32) & requires(
+        "a constant", lambda n: n.inputs[0].op in (CONSTANT, ops.iota)
+    )
+    support.withholds(ops.rem, ops.shift_right_arithmetic, when=of_table)
     compute_in_floats(support, ops.cumsum, ops.scatter_rows)
     by_constant = _floats & requires(
         "a constant first", lambda n: is_constant(n.inputs[0]) and not is_constant(n.inputs[1])

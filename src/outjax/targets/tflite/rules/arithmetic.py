@@ -47,6 +47,7 @@ _integers = dtypes(I32, I64) & few_axes
 _CAST = tuple(dtype for dtype in STORED if dtype != U64)
 _LONG_COLUMN = 1024
 _COMPARISONS = {ops.lt: "LESS", ops.le: "LESS_EQUAL", ops.eq: "EQUAL", ops.ne: "NOT_EQUAL"}
+_MIRRORED = {ops.lt: "GREATER", ops.le: "GREATER_EQUAL"}
 
 
 @core_op(broadcast_alike, Trait.ELEMENTWISE, fold=np.mod)
@@ -86,12 +87,19 @@ emit_as(
 )
 
 
+def is_integer_table(x: Tensor) -> bool:
+    """The GPU accelerator takes such a constant for the second operand, wherever it stands."""
+    return bool(x.data) and x.dtype == I32 and x.type.size > 1
+
+
 @RULES.emits(ops.lt, ops.le, when=numbers)
 @RULES.emits(ops.eq, ops.ne, when=dtypes(BOOL, F32, I32, I64) & few_axes)
 def _emit_comparison(out: Writer, node: Node) -> Tensor:
     """Along a last axis of 1 the kernels broadcast one element at a time."""
     is_column = node.shape[-1:] == (1,) and estimated_size(node.shape) >= _LONG_COLUMN
     operands = [at_full_size(out, x, node) if is_column else x for x in node.inputs]
+    if node.op in _MIRRORED and is_integer_table(out.tensor(operands[0])):
+        return out.builtin(_MIRRORED[node.op], operands[::-1], node.type)
     return out.builtin(_COMPARISONS[node.op], operands, node.type)
 
 
