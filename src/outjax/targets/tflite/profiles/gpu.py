@@ -168,7 +168,7 @@ def _emit_operands_in_full(support: Support, *chosen: Any) -> None:
             x, y = node.inputs
             operands = [operand(out, x, y, node.shape), operand(out, y, x, node.shape)]
             if not node.op.has(Trait.COMMUTATIVE):
-                operands[0] = _in_its_place(out, *operands, node.shape)
+                operands[0] = _in_its_place(out, operands[0], operands[1], node.shape)
             return out.builtin(name, operands, node.type)
 
         is_binary = requires("two operands", lambda node: node.inputs[0] is not node.inputs[1])
