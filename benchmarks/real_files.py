@@ -35,7 +35,7 @@ TOLERANCE, QUANTISED_TOLERANCE = 1e-3, 0.05
 SLOPE_TOLERANCE, QUANTISED_SLOPE_TOLERANCE = 0.05, 0.3
 # As shares of the inputs' length. Over a short one the slope is taken for constant.
 SHORT_STEPS, LONG_STEPS = (
-    (1e-7, 3e-7, 1e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3),
+    (3e-8, 1e-7, 3e-7, 1e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3),
     (0.01, 0.03, 0.1, 0.2, 0.3),
 )
 
@@ -203,7 +203,7 @@ class Trial:
         raise Wrong("the runtime's results do not change as the gradient predicts")
 
     def _slopes(self, start, steps, gradient_at, total):
-        """For each step along the gradient: its mean slope in JAX, and the runtime's difference."""
+        """For each step along the gradient: the change that JAX predicts, and the runtime's."""
         gradient = gradient_at(start)
         along = gradient if _length(gradient) else start
         line = [d * (_length(start) / _length(along)) for d in along]
@@ -212,12 +212,15 @@ class Trial:
             return [(x + step * d).astype(x.dtype) for x, d in zip(start, line)]
 
         def slope(step):
-            return sum(map(np.vdot, gradient_at(at(step)) if step else gradient, line))
+            return sum(map(np.vdot, gradient_at(at(step)), line))
 
         ends = self.runtime(*(self._with(at(side * step)) for step in steps for side in (-1, 1)))
         for step, low, high in zip(steps, ends[::2], ends[1::2]):
-            midpoints = np.arange(-47, 48, 2) / 48 * step if step in LONG_STEPS else [0]
-            yield np.mean([*map(slope, midpoints)]), (total(high) - total(low)) / (2 * step)
+            if step in LONG_STEPS:
+                change = 2 * step * np.mean([*map(slope, np.arange(-47, 48, 2) / 48 * step)])
+            else:  # rounding takes a good part of so short a step
+                change = sum(map(np.vdot, gradient, map(np.subtract, at(step), at(-step))))
+            yield change, total(high) - total(low)
 
     def convert(self):
         new = self.folder / ("new.tflite" if self.path.suffix == ".onnx" else "new.onnx")
