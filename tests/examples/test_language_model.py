@@ -56,7 +56,8 @@ def test_decoding_from_the_cache_equals_reading_the_whole_prompt(folder):
 
 
 def test_each_runtime_gives_jax_tokens_from_one_copy_of_the_weights(folder, tmp_path, capsys):
-    language_model.main(["w5 w9 w2", "--model", str(folder), "--out", str(tmp_path)])
+    room = "--context", "512"  # enough for the files to read only the part in use
+    language_model.main(["w5 w9 w2", "--model", str(folder), "--out", str(tmp_path), *room])
 
     assert capsys.readouterr().out.count("32 of 32 equal to JAX's") == 4
     weights = (folder / "model.safetensors").stat().st_size
