@@ -32,7 +32,7 @@ from outjax.passes.simplify import sweep
 
 _READS, _BYPASSES, _WRITES, _FILLS = (Rewrites() for _ in range(4))
 _FEWEST_KEYS = 96  # with fewer, the ops that this adds cost more than they save
-_FEWEST_VALUES = 1 << 14
+_FEWEST_VALUES = 24_000  # at 16,384 they cost ONNX Runtime 8% more than they save
 _HIDING = -1e8
 
 
