@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import outjax
+from outjax.files.signature import MAIN
+from outjax.targets.registry import FORMATS
 from tests.support import assert_same, normal
 
 WEIGHTS = np.arange(6, dtype=np.float32).reshape(3, 2) / 4
@@ -58,3 +60,17 @@ def test_a_released_file_keeps_its_state(name):
     for x in normal(2, 3):
         y, state = loaded(x, state)
         assert_same(y, add(x))
+
+
+@pytest.mark.parametrize("name", ["v2/codes.onnx", "v2/codes.tflite", "v2/codes.c"])
+def test_a_released_file_keeps_its_integer_ends(name):
+    """They hold `x @ WEIGHTS`, calibrated on `normal(64, 3)`, with `io_dtype="int8"`."""
+    path, x = Path(__file__).parent / name, normal(64, 3)
+    format = FORMATS[path.suffix[1:]]
+    [signature] = format.describe.get()(path).signatures.values()
+    [taken], [given] = signature.inputs, signature.outputs
+    codes = (np.rint(x / taken.scale) + taken.zero_point).astype(np.int8)
+    [y] = format.opener.get()(MAIN, [], 1)(path)(codes)
+    np.testing.assert_allclose(
+        (y.astype(int) - given.zero_point) * given.scale, x @ WEIGHTS, atol=0.1
+    )
