@@ -88,7 +88,8 @@ def too_sensitive(graph: Graph, integers: Integers, samples: Sequence[Arrays]) -
     costs = [sum(_work(x) for x in each if x.op in PRODUCTS[1:]) / total for each in stretches]
     left: set[Node] = set()
     whole, spent = remaining, 0.0
-    for n in sorted(range(len(stretches)), key=lambda n: -shares[n] / (costs[n] + 0.01)):
+    worst_first = sorted(range(len(stretches)), key=lambda n: -shares[n] / (costs[n] + 0.01))
+    for n in worst_first[:-1]:  # calibration was asked for, so some of it stays
         pays = shares[n] > costs[n] and spent + costs[n] <= _MOST_SLOWED
         if pays and remaining > _HARMLESS**2:
             left.update(stretches[n])
