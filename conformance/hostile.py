@@ -111,7 +111,8 @@ def scaled(rng: random.Random) -> Function:
         [
             lambda x: (x - centre) / spread,
             lambda x: (x - centre) * spread + 1,
-            lambda x: jnp.floor(jnp.round(x) / jnp.arange(40.0, 40 + WIDTH)),
+            # By rows: JAX 0.10 multiplies by a broadcast divisor's reciprocal, unless n is 1.
+            lambda x: lax.map(lambda r: jnp.floor(r / jnp.arange(40.0, 40 + WIDTH)), jnp.round(x)),
             lambda x: jnp.sort(x * 0.7, 1),
             lambda x: x * 0,
         ]
