@@ -128,6 +128,12 @@ def test_calibration(run):
     assert "QuantizeLinear" in report["operators"]
 
 
+def test_assume_valid_drops_the_guards(run):
+    command = "export", "operator:getitem", "f32[8,4]", "i32[3]", "-o", "m.onnx"
+    assert run(*command, "--assume-valid")["operators"] == {"Gather": 1}
+    assert run(*command)["operators"] != {"Gather": 1}
+
+
 def test_convert_keeps_names_pytrees_and_free_sizes(run):
     def f(batch, key):
         return {"sum": batch["a"].sum(0) + batch["z"].real, "bits": jax.random.key_data(key) + 1}
