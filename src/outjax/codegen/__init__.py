@@ -13,6 +13,7 @@ from outjax.codegen.loops.pruning import prune
 from outjax.codegen.loops.verifier import verify_program
 from outjax.codegen.lower.program import lower_plan
 from outjax.codegen.machine import Machine
+from outjax.codegen.planes import store_in_planes
 from outjax.ir import Graph, Type
 from outjax.ir.builder import collector_paused
 from outjax.ir.dump import dump
@@ -30,7 +31,8 @@ class Generator:
         tunings = Tuning.BOUND_COUNTERS | Tuning.NARROW_TO_DEMAND | Tuning.FOLD_INTO_WEIGHTS
         tunings |= Tuning.FOLLOW_CACHES
         if not machine.for_size:
-            tunings |= Tuning.HOIST_INVARIANTS | Tuning.UNROLL | Tuning.SPLIT_COMPONENTS
+            tunings |= Tuning.HOIST_INVARIANTS | Tuning.HOIST_AGAIN
+            tunings |= Tuning.UNROLL | Tuning.SPLIT_COMPONENTS
         self.backend = Backend(support_for(machine), tunings, channels_last=True)
         self._context = Context(self.backend.support, machine)
         self._packed: Packed = {}
@@ -46,7 +48,8 @@ class Generator:
     ) -> Plan:
         """The types are those that the graph had before it was prepared."""
         plan = plan_kernels(prepared, arguments, results, constraints, self._context)
-        plan.steps = pack_products(plan.steps, self._packed, Region(self._context))
+        packed = pack_products(plan.steps, self._packed, Region(self._context))
+        plan.steps = store_in_planes(packed, self.machine)
         dump("kernels", lambda: format_steps(plan.steps), lambda: None)
         return plan
 

@@ -142,7 +142,7 @@ def arrays_of(kernel: Step) -> dict[str, Any]:
     return {name: x for name, x in vars(kernel).items() if isinstance(x, View | Expr)}
 
 
-def views_of(kernel: Kernel) -> Iterator[View]:
+def views_of(kernel: Step) -> Iterator[View]:
     return (view for array in arrays_of(kernel).values() for view in array.views)
 
 

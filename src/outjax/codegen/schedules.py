@@ -250,7 +250,8 @@ def lanes_along(kernel: kernels.RunningSum, machine: Machine) -> int:
     return lanes if is_long and abs(_length(kernel.target.layout.strides[-1])) == 1 else 0
 
 
-def reduction_schedule(kernel: Reduce, machine: Machine) -> tuple[Reduce, Tile | Across]:
+def reduction_schedule(kernel: Reduce, machine: Machine) -> tuple[Reduce, Tile | Across, float]:
+    """With what it costs an element of the target."""
     along, tile, cost = tiled(kernel, machine)
     schedule: Tile | Across = tile
     kept, views = len(kernel.target.shape), _in_memory(kernel.value)
@@ -267,4 +268,4 @@ def reduction_schedule(kernel: Reduce, machine: Machine) -> tuple[Reduce, Tile |
             along, cost = replace(kernel, value=arrays.permute(kernel.value, order)), across
             rows = 1 if kernel.value.weight > _HEAVY else min(4, _length(kernel.target.shape[-1]))
             schedule = Across(lanes, rows)
-    return along, schedule
+    return along, schedule, cost

@@ -1,7 +1,7 @@
 """The stages between a traced program and a target's writer. Every output goes through them.
 
     import -> simplify -> recognise                            `optimise`, alike for all targets
-           -> tune -> precision -> guard -> legalise           `prepare`, as a `Backend` asks
+           -> tune -> precision -> guard -> legalise -> hoist  `prepare`, as a `Backend` asks
            -> a target's writer, or the code generator
 
 Where the user asks for another precision, `precision.narrow` does the first two steps of `prepare`.
@@ -27,7 +27,7 @@ from outjax.passes.legalise.support import Support
 from outjax.passes.recognise import recognise
 from outjax.passes.simplify import CANONICAL
 from outjax.passes.simplify.control import drop_unread_results
-from outjax.passes.tune import AFTER_EXPANSION, Tuning, tune
+from outjax.passes.tune import AFTER_EXPANSION, Tuning, hoist, tune
 
 Stage = Callable[[Graph], Graph]
 
@@ -98,4 +98,5 @@ def prepare(optimised: Graph, backend: Backend, beside: Sequence[Graph] = ()) ->
         tune=None if is_tuned else lambda graph: tune(graph, backend.tunings, others),
         guard=lambda graph: add_guards(graph, guards),
         legalise=lambda graph: legalise(graph, backend.support, while_expanding),
+        hoist=hoist if Tuning.HOIST_AGAIN in backend.tunings else None,
     )

@@ -25,6 +25,7 @@ from outjax.passes.legalise.support import dtypes, requires
 
 _SMALLEST = 12
 _STAGE, _MOST_STAGES = 16, 6
+_MOST_IN_REGISTERS = 32  # unknowns, whose steps are written out
 _FEWEST_COLUMNS = 4  # of a right-hand side, for vectors to run along its rows
 
 
@@ -56,7 +57,11 @@ def _stages(count: int) -> Iterator[tuple[int, int]]:
     return ((start, min(start + size, count)) for start in range(0, count, size))
 
 
-def _steps(start: int, end: int, step: Callable[[Array, Any], Any], state: Any) -> Any:
+def _steps(
+    start: int, end: int, step: Callable[[Any, Any], Any], state: Any, unroll: bool = False
+) -> Any:
+    if unroll:
+        return functools.reduce(lambda x, k: step(jnp.int32(k), x), range(start, end), state)
     return lax.fori_loop(np.int32(start), np.int32(end), step, state)
 
 
@@ -106,7 +111,7 @@ def _lower_triangular_solve(
             reduced = x - item(x, k, 1) * item(factors, k, 0)
             return jnp.where(columns > k if lower else columns < k, reduced, x)
 
-        x = (_steps(0, count - 1, substitute, b.T) / scale).T
+        x = (_steps(0, count - 1, substitute, b.T, unroll=b.size <= _MOST_IN_REGISTERS) / scale).T
         return x if left_side else x.T
     strict, x = jnp.where(rows > columns if lower else rows < columns, a, 0), jnp.zeros_like(b)
 

@@ -91,11 +91,17 @@ def scatter(
     for first, length in _runs(offsets):
         piece = b.assemble([(value, first + lane) for lane in range(length)])
         scope.statements.append(Store(buffer, index, constant + offsets[first], piece))
-    stored_at, known = scope.stored.get(buffer, (None, {}))
-    scope.forget([buffer])
+    remember(b, buffer, base, value, offsets)
+
+
+def remember(b: Builder, buffer: Buffer, base: Index, value: Value, offsets: Sequence[int]) -> None:
+    """Note that memory holds these lanes at `base + offset`."""
+    terms, constant = indices.split(base)
+    stored_at, known = b.scope.stored.get(buffer, (None, {}))
+    b.scope.forget([buffer])
     known = known if stored_at == terms else {}
     known.update({constant + offset: (value, lane) for lane, offset in enumerate(offsets)})
-    scope.stored[buffer] = terms, known
+    b.scope.stored[buffer] = terms, known
 
 
 def prefetch(b: Builder, buffer: Buffer, position: Index) -> None:

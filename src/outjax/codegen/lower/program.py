@@ -17,6 +17,7 @@ from outjax.codegen.lower import butterflies, elementwise, products, reductions
 from outjax.codegen.lower.bytes import byte_tile, lower_byte_product
 from outjax.codegen.lower.chains import Chain, chained, lower_chain
 from outjax.codegen.lower.reader import Reader, Vector
+from outjax.codegen.lower.state import loop_with_state
 from outjax.codegen.machine import Machine
 from outjax.ir.sizes import estimated_size
 from outjax.ir.types import BOOL
@@ -149,7 +150,10 @@ class _Lowering:
                 trip(index)
         else:
             count = self.locate(step.count) if isinstance(step.count, View) else b.size(step.count)
-            b.each(count, trip, is_parallel=is_parallel)
+            if is_parallel or inside > _LONGEST_FUNCTION:
+                b.each(count, trip, is_parallel=is_parallel)
+            else:
+                loop_with_state(b, count, trip, step.body)
         self.is_threaded = was_threaded
 
     def _call(self, kernel: Kernel) -> None:
@@ -196,7 +200,7 @@ class _Lowering:
         elif isinstance(kernel, kernels.Product):
             lower, (kernel, schedule) = products.lower_product, blocked(kernel, machine)
         elif isinstance(kernel, kernels.Reduce):
-            kernel, schedule = schedules.reduction_schedule(schedules.merged(kernel), machine)
+            kernel, schedule, _ = schedules.reduction_schedule(schedules.merged(kernel), machine)
             lower = reductions.lower_reduction
         elif isinstance(kernel, kernels.RunningSum) and schedules.lanes_along(kernel, machine):
             kernel, schedule = schedules.merged(kernel), schedules.lanes_along(kernel, machine)

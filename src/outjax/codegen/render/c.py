@@ -209,11 +209,11 @@ class Writer:
             case "not":
                 return f"{'!' if x.dtype == BOOL and not is_vector else '~'}{args[0]}"
             case "select":
-                return (
-                    f"{definitions.select(x)}({', '.join(args)})"
-                    if is_vector
-                    else "{} ? {} : {}".format(*args)
-                )
+                if is_vector:
+                    return f"{definitions.select(x)}({', '.join(args)})"
+                if x.is_float and x.args[0].op == "ne" and len(set(x.args[0].args)) == 1:
+                    return f"{definitions.rare_select()}({', '.join(args)})"
+                return "{} ? {} : {}".format(*args)
             case "convert" | "remask":
                 return (
                     f"__builtin_convertvector({args[0]}, {type})"
@@ -253,7 +253,10 @@ class Writer:
                 continue
             name = self.name(s)
             definition = f"{self.definitions.type(s)} {name} = {self.expression(s)};"
-            if s.op == "load" and factors[s] > 2 and s.lanes * s.width >= 16:
+            # GCC would load a factor anew for each product, and it takes exponential time over a
+            # chain of selects that it can see into.
+            is_held = s.op == "select" or (s.op == "load" and factors[s] > 2)
+            if is_held and s.lanes * s.width >= 16:
                 self.write(f"{definition} {self.definitions.hold()}({name});")
             else:
                 self.write(f"const {definition}")

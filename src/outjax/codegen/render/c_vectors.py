@@ -18,6 +18,7 @@ _X86 = {
     64: ("defined(__AVX512F__)", "_mm512"),
 }
 _NEON = "defined(__aarch64__)"
+_GCC_ON_X86 = "defined(__GNUC__) && defined(__x86_64__) && !defined(__clang__)"
 _FMA = "defined(__FMA__) || defined(__ARM_FEATURE_FMA)"
 _ROUNDING = {"floor": (9, "vrndmq"), "ceil": (10, "vrndpq"), "rint": (8, "vrndnq")}
 _HAS_SHUFFLE = "defined(__clang__) || __GNUC__ >= 12"
@@ -111,9 +112,13 @@ class Definitions:
         return name
 
     def hold(self) -> str:
-        """Keeps a vector in a register, where GCC would load it anew for each product."""
-        condition = "defined(__x86_64__) && !defined(__clang__)"
-        return self.macro("hold", "a", "(void)0", [(condition, '__asm__("" : "+v"(a))')])
+        """Keeps a vector in a register, and hides from GCC where it came from."""
+        return self.macro("hold", "a", "(void)0", [(_GCC_ON_X86, '__asm__("" : "+v"(a))')])
+
+    def rare_select(self) -> str:
+        """A branch, for a NaN. GCC would move both floats to integer registers and back."""
+        branch = '(__builtin_expect(m, 0) ? __extension__({ __asm__(""); a; }) : (b))'
+        return self.macro("rare_select", "m, a, b", "((m) ? (a) : (b))", [(_GCC_ON_X86, branch)])
 
     def splat(self, x: Value) -> str:
         type = self.type(x)

@@ -140,33 +140,42 @@ def triangular_solve(
 def tridiagonal_solve(
     below: Array, middle: Array, above: Array, b: Array, *, perturb_singular: bool = False
 ) -> Array:
-    """Elimination with row exchanges, which adds a second diagonal above the middle."""
+    """Elimination with row exchanges, which adds a second diagonal above the middle.
+
+    The matrix has a loop to itself, which a time-stepping loop round it need not repeat.
+    """
     if b.size == 0:
         return b
     above = jnp.where(positions(b.shape[-2]) < as_index(b.shape[-2] - 1), above, 0)
-    # Each row is its three coefficients and then its right-hand sides.
-    rows = jnp.moveaxis(jnp.concatenate([jnp.stack([below, middle, above], -1), b], -1), -2, 0)
+    rows = [jnp.moveaxis(x, -1, 0)[..., None] for x in (below, middle, above)]
+    b, zero = jnp.moveaxis(b, -2, 0), jnp.zeros_like(rows[0][0])
 
-    def advanced(row: Array) -> Array:
-        return jnp.concatenate([row[..., 1:3], jnp.zeros_like(row[..., :1]), row[..., 3:]], -1)
+    def eliminate(current: list[Array], following: list[Array]) -> tuple[list[Array], tuple]:
+        swap = _pivot_size(following[0]) > _pivot_size(current[0])
+        pairs = [*zip(following, [*current, zero])]
+        pivot = [jnp.where(swap, x, y) for x, y in pairs]
+        other = [jnp.where(swap, y, x) for x, y in pairs]
+        factor = other[0] / jnp.where(pivot[0] == 0, 1, pivot[0])
+        return [x - factor * y for x, y in zip(other[1:], pivot[1:])], (swap, factor, pivot)
 
-    def eliminate(current: Array, following: Array) -> tuple[Array, Array]:
-        swap = _pivot_size(following[..., :1]) > _pivot_size(current[..., :1])
-        pivot, other = jnp.where(swap, following, current), jnp.where(swap, current, following)
-        factor = other[..., :1] / jnp.where(pivot[..., :1] == 0, 1, pivot[..., :1])
-        return advanced(other - factor * pivot), pivot
+    def forward(current: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        return row[0] * current + row[1], current
 
-    def substitute(later: tuple[Array, Array], row: Array) -> tuple[tuple[Array, Array], Array]:
-        x = (row[..., 3:] - row[..., 1:2] * later[0] - row[..., 2:3] * later[1]) / row[..., :1]
+    def backward(later: tuple[Array, Array], row: list[Array]) -> tuple[tuple, Array]:
+        x = row[0] - row[2] * later[1] - row[1] * later[0]
         return (x, later[0]), x
 
-    last, upper = lax.scan(eliminate, advanced(rows[0]), rows[1:])
-    upper = jnp.concatenate([upper, last[None]])
-    pivots = upper[..., :1]
+    last, (swaps, factors, upper) = lax.scan(
+        eliminate, [x[0] for x in rows[1:]], [x[1:] for x in rows]
+    )
+    pivots, *upper = (jnp.concatenate([x, y[None]]) for x, y in zip(upper, [*last, zero]))
     if perturb_singular:
-        least = jnp.finfo(b.dtype).eps * jnp.max(jnp.abs(rows[..., :3]), (0, -1), keepdims=True)
+        largest = jnp.max(jnp.abs(jnp.concatenate(rows, -1)), (0, -1), keepdims=True)
+        least = jnp.finfo(b.dtype).eps * largest
         pivots = jnp.where(jnp.abs(pivots) < least, least, pivots)
-        upper = jnp.concatenate([pivots, upper[..., 1:]], -1)
-    zero = jnp.zeros_like(last[..., 3:])
-    x = lax.scan(substitute, (zero, zero), upper, reverse=True)[1]
+    steps = jnp.where(swaps, 1, -factors), jnp.where(swaps, -factors * b[1:], b[1:])
+    end, reduced = lax.scan(forward, b[0], steps)
+    y = jnp.concatenate([jnp.where(swaps, b[1:], reduced), end[None]])
+    scaled = [x / pivots for x in (y, *upper)]
+    x = lax.scan(backward, (jnp.zeros_like(end),) * 2, scaled, reverse=True)[1]
     return jnp.moveaxis(jnp.where(jnp.any(pivots == 0, 0), not_a_number(b), x), 0, -2)

@@ -4,7 +4,7 @@ import enum
 import functools
 from collections.abc import Sequence
 
-from outjax.ir import Graph, Rewrites
+from outjax.ir import Graph, Rewrites, rewrite
 from outjax.passes.contractions import CONTRACTIONS
 from outjax.passes.recognise import layers, quantized
 from outjax.passes.simplify import sweep
@@ -15,13 +15,14 @@ from outjax.passes.tune.components import split_into_components
 from outjax.passes.tune.demand import compute_only_what_is_read
 from outjax.passes.tune.weights import merge_siblings, weight_rules
 
-__all__ = ["AFTER_EXPANSION", "FOR_INTERPRETERS", "Tuning", "tune"]
+__all__ = ["AFTER_EXPANSION", "FOR_INTERPRETERS", "Tuning", "hoist", "tune"]
 
 
 class Tuning(enum.Flag):
     BOUND_COUNTERS = enum.auto()  # so that indexing by a scan's counter needs no guard
     UNROLL = enum.auto()  # very short scans, and those over stacked layers
     HOIST_INVARIANTS = enum.auto()
+    HOIST_AGAIN = enum.auto()  # after legalising, for the invariant parts of definitions
     BATCH_STEPS = enum.auto()  # do what needs no state for all steps at once, which takes memory
     NARROW_TO_DEMAND = enum.auto()  # compute only the rows that a slice keeps
     FOLD_INTO_WEIGHTS = enum.auto()  # batch norms and scales
@@ -32,7 +33,7 @@ class Tuning(enum.Flag):
 
 
 # A runtime that interprets a graph pays for each operator, and components are many.
-FOR_INTERPRETERS = ~(Tuning.SPLIT_COMPONENTS | Tuning.FOLLOW_CACHES)
+FOR_INTERPRETERS = ~(Tuning.SPLIT_COMPONENTS | Tuning.FOLLOW_CACHES | Tuning.HOIST_AGAIN)
 # Rules that still pay once definitions have been expanded.
 AFTER_EXPANSION = arithmetic.RULES
 
@@ -59,3 +60,10 @@ def tune(graph: Graph, wanted: Tuning = FOR_INTERPRETERS, others: Sequence[Graph
         graph = split_into_components(graph)
     graph = follow_caches(graph) if Tuning.FOLLOW_CACHES in wanted else graph
     return merge_siblings(graph, others) if Tuning.MERGE_LAYERS in wanted else graph
+
+
+def hoist(legal: Graph) -> Graph:
+    """With no other rule, so that it stays legal."""
+    if not any(node.regions for node in legal.nodes):
+        return legal
+    return rewrite(legal, Rewrites(), hoisting.SMALL_INVARIANTS.first_match, settled=True)

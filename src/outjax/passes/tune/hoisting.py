@@ -4,6 +4,7 @@ An interpreting runtime pays for each op, not for each number, and one random dr
 hundred small ops. Draws and input projections seldom depend on the state of the loop.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -19,7 +20,8 @@ from outjax.ops.definitions import random
 from outjax.passes.simplify.control import Loop
 from outjax.passes.weights import is_weights
 
-INVARIANTS, STEPS = Rewrites(), Rewrites()
+INVARIANTS, SMALL_INVARIANTS, STEPS = Rewrites(), Rewrites(), Rewrites()
+_LARGEST_SMALL = 2**12
 _DRAWS = (random.random_bits, random.random_split, random.random_fold_in, random.raw_bits)
 _CHEAP = Trait.ELEMENTWISE | Trait.MOVES_DATA | Trait.REDUCTION
 _MOST_ELEMENTS = 2**22  # in one value over all steps
@@ -27,8 +29,8 @@ _ASSUMED_FREE_LENGTH = 1024
 
 
 @INVARIANTS.on(ops.scan)
-def _hoist_invariants(b: Builder, node: Node) -> list[Node]:
-    return _without_invariant_work(b, Loop.of(node)).run(b)
+def _hoist_from_scan(b: Builder, node: Node, largest: float = math.inf) -> list[Node]:
+    return _without_invariant_work(b, Loop.of(node), largest).run(b)
 
 
 @STEPS.on(ops.scan)
@@ -36,15 +38,22 @@ def _hoist_and_batch(b: Builder, node: Node) -> list[Node]:
     return _with_steps_batched(b, _without_invariant_work(b, Loop.of(node)))
 
 
-@STEPS.on(ops.while_loop)
-def _hoist_from_while(b: Builder, node: Node) -> Node | None:
+@INVARIANTS.on(ops.while_loop)
+def _hoist_from_while(b: Builder, node: Node, largest: float = math.inf) -> Node | None:
     count, condition = len(node.types), node.attrs["condition"]
     before = Loop(node.inputs[:count], (), node.inputs[count:], node.attrs["body"], None)
-    if (loop := _without_invariant_work(b, before)) is before:
+    if (loop := _without_invariant_work(b, before, largest)) is before:
         return None
     types, taken = [x.type for x in loop.body.inputs], len(condition.inputs)
     wider = b.region(types, lambda inner, *xs: inner.inline(condition, xs[:taken]))
     return b(ops.while_loop, *loop.carries, *loop.invariants, condition=wider, body=loop.body)
+
+
+@SMALL_INVARIANTS.on(ops.scan, ops.while_loop)
+def _hoist_small_values(b: Builder, node: Node) -> list[Node] | Node | None:
+    """A large one, such as decoded weights, is better computed where it is read than stored."""
+    hoist = _hoist_from_scan if node.op is ops.scan else _hoist_from_while
+    return hoist(b, node, _LARGEST_SMALL)
 
 
 def _last_of(loop: Loop, movable: set[Node]) -> list[Node]:
@@ -60,12 +69,22 @@ def _cut_off(b: Builder, body: Graph, values: Sequence[Node], place: int) -> Gra
     return b.region([x.type for x in cut.inputs], lambda inner, *xs: inner.inline(cut, xs))
 
 
-def _without_invariant_work(b: Builder, loop: Loop) -> Loop:
+def _may_leave(node: Node) -> bool:
+    """A broadcast stays beside its reader, which may absorb it.
+
+    What may fail or never end stays too, since the loop may have no trips.
+    """
+    inside = (x for region in node.regions.values() for x in region.walk())
+    is_total = not any(x.op in (ops.error, ops.while_loop) for x in (node, *inside))
+    return is_total and node.op is not ops.broadcast
+
+
+def _without_invariant_work(b: Builder, loop: Loop, largest: float = math.inf) -> Loop:
     fixed = loop.body.inputs[len(loop.carries) + len(loop.sequences) :]
     movable = set(fixed)
     for node in loop.body.nodes:
-        # A broadcast stays beside its reader, which may absorb it.
-        if node.type and node.op is not ops.broadcast and movable.issuperset(node.inputs):
+        fits = all(estimated_size(type.shape) <= largest for type in node.types)
+        if fits and movable.issuperset(node.inputs) and _may_leave(node):
             movable.add(node)
     if not (early := _last_of(loop, movable)):
         return loop
