@@ -24,7 +24,7 @@ def test_each_stage_is_dumped(tmp_path, monkeypatch, format):
     stages = [file.stem.partition("-")[2] for file in files]
     main = [stage for stage in stages if "-" not in stage]
     assert main[:6] == ["import", "simplify", "recognise", "tune", "guard", "legalise"]
-    assert (main[6:] == ["kernels", "loops"]) == (format == "jit")
+    assert (main[6:] == ["hoist", "kernels", "loops"]) == (format == "jit")
     assert "softmax(" not in files[1].read_text()
     assert "softmax(" in files[2].read_text()
 

@@ -280,9 +280,10 @@ class _Writer:
                 stored, text = _vector(_element(buffer.dtype), value.lanes), self.typed(value)
                 if stored != _type(value):
                     text = f"{stored} {self.compute(f'trunc {text} to {stored}')}"
-                self.lines.append(
-                    f"store {text}, ptr {self.address(buffer, index, offset)}, align 1"
-                )
+                # LLVM would make `x = select(m, y, x)` a masked store, which is slow on AMD.
+                store = "store volatile" if value.op == "select" and value.lanes > 1 else "store"
+                address = self.address(buffer, index, offset)
+                self.lines.append(f"{store} {text}, ptr {address}, align 1")
             case Prefetch(buffer, index, offset):
                 self.module.declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = (
                     None

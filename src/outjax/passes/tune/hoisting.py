@@ -70,13 +70,9 @@ def _cut_off(b: Builder, body: Graph, values: Sequence[Node], place: int) -> Gra
 
 
 def _may_leave(node: Node) -> bool:
-    """A broadcast stays beside its reader, which may absorb it.
-
-    What may fail or never end stays too, since the loop may have no trips.
-    """
+    """What may fail or never end stays, since the loop may have no trips."""
     inside = (x for region in node.regions.values() for x in region.walk())
-    is_total = not any(x.op in (ops.error, ops.while_loop) for x in (node, *inside))
-    return is_total and node.op is not ops.broadcast
+    return not any(x.op in (ops.error, ops.while_loop) for x in (node, *inside))
 
 
 def _without_invariant_work(b: Builder, loop: Loop, largest: float = math.inf) -> Loop:
@@ -86,6 +82,11 @@ def _without_invariant_work(b: Builder, loop: Loop, largest: float = math.inf) -
         fits = all(estimated_size(type.shape) <= largest for type in node.types)
         if fits and movable.issuperset(node.inputs) and _may_leave(node):
             movable.add(node)
+    for node in reversed(loop.body.nodes):
+        # A broadcast stays beside its reader, which may absorb it.
+        is_read = node in loop.body.outputs or not movable.issuperset(loop.body.readers[node])
+        if node.op is ops.broadcast and is_read:
+            movable.discard(node)
     if not (early := _last_of(loop, movable)):
         return loop
     body = _cut_off(b, loop.body, early, len(loop.body.inputs))
