@@ -71,7 +71,7 @@ def _width(buffer: Buffer, views: Sequence[View]) -> int:
 
 def _candidates(steps: Sequence[Step]) -> Widths:
     views: dict[Buffer, list[View]] = collections.defaultdict(list)
-    fixed = set()
+    fixed: set[object] = set()
     for step in steps:
         for view in kernels.views_of(step):
             fixed.update(x.source for x, _ in view.layout.terms if isinstance(x, View))

@@ -4,6 +4,7 @@ An interpreting runtime pays for each op, not for each number, and one random dr
 hundred small ops. Draws and input projections seldom depend on the state of the loop.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,16 +21,14 @@ from outjax.ops.definitions import random
 from outjax.passes.simplify.control import Loop
 from outjax.passes.weights import is_weights
 
-INVARIANTS, SMALL_INVARIANTS, STEPS = Rewrites(), Rewrites(), Rewrites()
-_LARGEST_SMALL = 2**12
+STEPS = Rewrites()
 _DRAWS = (random.random_bits, random.random_split, random.random_fold_in, random.raw_bits)
 _CHEAP = Trait.ELEMENTWISE | Trait.MOVES_DATA | Trait.REDUCTION
 _MOST_ELEMENTS = 2**22  # in one value over all steps
 _ASSUMED_FREE_LENGTH = 1024
 
 
-@INVARIANTS.on(ops.scan)
-def _hoist_from_scan(b: Builder, node: Node, largest: float = math.inf) -> list[Node]:
+def _hoist_from_scan(b: Builder, node: Node, largest: float) -> list[Node]:
     return _without_invariant_work(b, Loop.of(node), largest).run(b)
 
 
@@ -38,8 +37,7 @@ def _hoist_and_batch(b: Builder, node: Node) -> list[Node]:
     return _with_steps_batched(b, _without_invariant_work(b, Loop.of(node)))
 
 
-@INVARIANTS.on(ops.while_loop)
-def _hoist_from_while(b: Builder, node: Node, largest: float = math.inf) -> Node | None:
+def _hoist_from_while(b: Builder, node: Node, largest: float) -> Node | None:
     count, condition = len(node.types), node.attrs["condition"]
     before = Loop(node.inputs[:count], (), node.inputs[count:], node.attrs["body"], None)
     if (loop := _without_invariant_work(b, before, largest)) is before:
@@ -49,11 +47,15 @@ def _hoist_from_while(b: Builder, node: Node, largest: float = math.inf) -> Node
     return b(ops.while_loop, *loop.carries, *loop.invariants, condition=wider, body=loop.body)
 
 
-@SMALL_INVARIANTS.on(ops.scan, ops.while_loop)
-def _hoist_small_values(b: Builder, node: Node) -> list[Node] | Node | None:
-    """A large one, such as decoded weights, is better computed where it is read than stored."""
-    hoist = _hoist_from_scan if node.op is ops.scan else _hoist_from_while
-    return hoist(b, node, _LARGEST_SMALL)
+def _invariants(largest: float) -> Rewrites:
+    """Values of up to this many elements leave their loops."""
+    rules = {ops.scan: _hoist_from_scan, ops.while_loop: _hoist_from_while}
+    return Rewrites((op, functools.partial(rule, largest=largest)) for op, rule in rules.items())
+
+
+INVARIANTS = _invariants(math.inf)
+# Once legal, a large value such as decoded weights is better computed where it is read.
+SMALL_INVARIANTS = _invariants(2**12)
 
 
 def _last_of(loop: Loop, movable: set[Node]) -> list[Node]:
