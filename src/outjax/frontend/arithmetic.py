@@ -95,7 +95,7 @@ def _is_folded_array(node: Node) -> bool:
 @rule("div", "rem")
 def _import_division(b: Importer, x: Node, y: Node) -> Node | list[Node]:
     op = PRIMITIVE_OPS[b.eqn.primitive.name]
-    if op is ops.div and x.dtype in (F32, F64) and _is_folded_array(y):
+    if op is ops.div and x.dtype in (F32, F64) and not b.is_definition and _is_folded_array(y):
         return b.aligned(ops.mul, x, b(ops.div, 1, y))
     if not is_integer(x.dtype) or (y.op is CONSTANT and (y.array > 0).all()):
         return b.aligned(op, x, y)

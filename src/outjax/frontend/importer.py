@@ -114,8 +114,10 @@ class Importer(Builder):
         source: Source | None = None,
         effects: list[Problem] | None = None,
         whole: Sequence[str] = (),
+        is_definition: bool = False,
     ) -> None:
         super().__init__(source=source)
+        self.is_definition = is_definition  # our own code, which need not round as XLA does
         self.whole = whole  # the jitted functions that become composites
         # Refusals of ops that matter even when nothing reads their results.
         self.effects: list[Problem] = [] if effects is None else effects
@@ -123,7 +125,7 @@ class Importer(Builder):
         self.results: list[Type] = []
 
     def region(self, types: Iterable[Type], body: Callable[..., Iterable[Node]]) -> Graph:
-        inner = Importer(self.source, self.effects, self.whole)
+        inner = Importer(self.source, self.effects, self.whole, self.is_definition)
         return inner.finish(body(inner, *[inner.input(type) for type in types]))
 
     def region_of(self, jaxpr: Any) -> Graph:
@@ -218,9 +220,11 @@ class Importer(Builder):
         return self.make(op, inputs, attrs, result)
 
 
-def import_jaxpr(jaxpr: Any, *, lift_consts: bool = False, whole: Sequence[str] = ()) -> Graph:
+def import_jaxpr(
+    jaxpr: Any, *, lift_consts: bool = False, whole: Sequence[str] = (), is_definition: bool = False
+) -> Graph:
     """A closed jaxpr as unsimplified IR. With `lift_consts`, its constants are leading inputs."""
-    b = Importer(whole=whole)
+    b = Importer(whole=whole, is_definition=is_definition)
     inner = compat.open_jaxpr(jaxpr)[0]
     lifted = [b.input(type_of(var.aval)) for var in inner.constvars] if lift_consts else []
     graph = b.finish(b.call(jaxpr, [b.input(type_of(var.aval)) for var in inner.invars], lifted))
@@ -232,7 +236,8 @@ def import_jaxpr(jaxpr: Any, *, lift_consts: bool = False, whole: Sequence[str] 
 
 
 def trace_graph(function: Callable[..., Any], types: Sequence[Type]) -> Graph:
-    return import_jaxpr(jax.make_jaxpr(function)(*(type.abstract() for type in types)))
+    jaxpr = jax.make_jaxpr(function)(*(type.abstract() for type in types))
+    return import_jaxpr(jaxpr, is_definition=True)
 
 
 def _trace_definition(
