@@ -235,16 +235,18 @@ def import_jaxpr(
     return graph
 
 
-def trace_graph(function: Callable[..., Any], types: Sequence[Type]) -> Graph:
+def trace_graph(
+    function: Callable[..., Any], types: Sequence[Type], *, is_definition: bool = False
+) -> Graph:
     jaxpr = jax.make_jaxpr(function)(*(type.abstract() for type in types))
-    return import_jaxpr(jaxpr, is_definition=True)
+    return import_jaxpr(jaxpr, is_definition=is_definition)
 
 
 def _trace_definition(
     function: Callable[..., Any], types: tuple[Type, ...], attrs: tuple, _config: Any
 ) -> Graph:
     with pinned_config(types, dict(attrs)):
-        return trace_graph(functools.partial(function, **dict(attrs)), types)
+        return trace_graph(functools.partial(function, **dict(attrs)), types, is_definition=True)
 
 
 _cached_definition = functools.lru_cache(maxsize=2048)(_trace_definition)
