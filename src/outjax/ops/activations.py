@@ -66,11 +66,11 @@ def hard_swish(x: Array) -> Array:
 
 @high_level_op(like_first, Trait.ALONG_AXES)
 def softmax(x: Array, *, axis: int) -> Array:
-    shifted = jnp.exp(x - jnp.max(x, axis, keepdims=True))
+    shifted = jnp.exp(x - jnp.max(x, axis, keepdims=True, initial=-jnp.inf))
     return shifted / jnp.sum(shifted, axis, keepdims=True)
 
 
 @high_level_op(like_first, Trait.ALONG_AXES)
 def log_softmax(x: Array, *, axis: int) -> Array:
-    shifted = x - jnp.max(x, axis, keepdims=True)
+    shifted = x - jnp.max(x, axis, keepdims=True, initial=-jnp.inf)
     return shifted - jnp.log(jnp.sum(jnp.exp(shifted), axis, keepdims=True))

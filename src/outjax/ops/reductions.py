@@ -85,6 +85,6 @@ def variance(x: Array, *, axes: Axes, two_pass: bool) -> Array:
 
 @high_level_op(reduced, Trait.REDUCTION)
 def logsumexp(x: Array, *, axes: Axes) -> Array:
-    largest = jnp.max(x, axes, keepdims=True)
+    largest = jnp.max(x, axes, keepdims=True, initial=-jnp.inf)
     shift = jnp.where(jnp.isfinite(largest), largest, 0)
     return jnp.log(jnp.sum(jnp.exp(x - shift), axes, keepdims=True)) + shift

@@ -24,7 +24,9 @@ def _combine_powers_of_two(b: Builder, node: Node) -> Node | Sequence[Node] | No
     x = node.inputs[0]
     factors = [splat(y.inputs[1]) for y in (node, x) if y.op is ops.mul and is_float(y.dtype)]
     is_exact = any(factor and abs(math.frexp(factor)[0]) == 0.5 for factor in factors)
-    return _combine_factors(b, node) if is_exact else None
+    # A pool's guard doubles the lowest float to -inf, which a smaller factor must not undo.
+    outer, inner = (abs(factor or 0) for factor in [*factors, 0, 0][:2])
+    return _combine_factors(b, node) if is_exact and not outer < 1 < inner else None
 
 
 @AS_XLA_DOES.on(ops.mul)
