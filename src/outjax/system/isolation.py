@@ -104,3 +104,4 @@ def serve() -> None:
         pickle.dump(reply, replies, protocol=5)
         replies.flush()
         reply, arguments = (True, None), ()
+    os._exit(0)  # its caller was killed, and a runtime may take minutes to free what it holds
