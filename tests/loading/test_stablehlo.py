@@ -84,9 +84,54 @@ def test_operations(tmp_path, fn, shapes):
     assert_same(loaded(X), jax.jit(fn)(X))
 
 
-@pytest.mark.parametrize("home", ["artifact", "call"])
-def test_a_network_keeps_its_free_sizes_and_its_high_level_ops(tmp_path, home):
-    function = exported(network, X, shapes=["b, t, 8"])
+def solves(x):
+    square = x.conj().T @ x + jnp.eye(8)
+    values, vectors = jnp.linalg.eigh(square)
+    return [
+        jnp.linalg.solve(square, jnp.linalg.cholesky(square)),
+        jnp.linalg.qr(x)[0],
+        vectors / values @ vectors.conj().T,
+        jax.scipy.special.gammaln(values) + jax.scipy.special.digamma(values),
+    ]
+
+
+def inverses(x):
+    long = jnp.tile(x, (1, 130))  # past 1,024, a GPU takes another routine
+    return [(jnp.linalg.pinv(y), jnp.linalg.svdvals(y)) for y in (x, x.T, long, long.T)]
+
+
+def tridiagonal(x):
+    return lax.linalg.tridiagonal_solve(x[0].at[0].set(0), x[1] + 5, x[2].at[-1].set(0), x.T)
+
+
+@pytest.mark.parametrize(
+    ("fn", "platform"),
+    [
+        *((solves, platform) for platform in ("cpu", "cuda", "rocm", "tpu")),
+        *((inverses, platform) for platform in ("cuda", "rocm")),
+        *((tridiagonal, platform) for platform in ("cpu", "cuda", "tpu")),
+    ],
+)
+def test_linear_algebra_from_each_platform(tmp_path, fn, platform):
+    x = X[0] + 1j * X[1] if fn is inverses else X[0]
+    loaded = outjax.load(write(tmp_path, exported(fn, x, platforms=[platform])))
+    assert_same(jax.jit(loaded)(x), jax.jit(fn)(x))
+
+
+def test_an_empty_array_from_a_gpu(tmp_path):
+    function = exported(lambda x: jnp.empty(W.shape).at[0].set(x[0])[0], W, platforms=["cuda"])
+    assert_same(outjax.load(write(tmp_path, function))(W), W[0])
+
+
+def test_what_rests_on_a_tpus_order_is_refused(tmp_path):
+    path = write(tmp_path, exported(jnp.linalg.pinv, W, platforms=["tpu"]))
+    with pytest.raises(UnsupportedOpError, match=r'platforms=\["cpu"\]'):
+        outjax.load(path)(W)
+
+
+@pytest.mark.parametrize(("home", "platform"), [("artifact", "cuda"), ("call", "cpu")])
+def test_a_network_keeps_its_free_sizes_and_its_high_level_ops(tmp_path, home, platform):
+    function = exported(network, X, shapes=["b, t, 8"], platforms=[platform])
     loaded = outjax.load(write(tmp_path, function)) if home == "artifact" else function.call
     options = {"shapes": "b, t, 8", "other_args": [(normal(1, 1, 8),), (normal(3, 9, 8),)]}
     report = assert_exports(loaded, (X,), tmp_path / "new.onnx", **options)

@@ -41,6 +41,11 @@ _IN_LAX: dict[str, Callable[..., Array]] = {
         for dialect in ("chlo", "mhlo")
         for name in ("acos", "acosh", "asin", "asinh", "atanh", "cosh", "erf", "sinh", "tan")
     },
+    **{
+        f"{platform}_{name}_ffi": getattr(lax, name)
+        for platform in ("cpu", "cu", "hip")
+        for name in ("digamma", "lgamma")
+    },
     "cosine": lax.cos,
     "count_leading_zeros": lax.clz,
     "exponential": lax.exp,

@@ -22,8 +22,10 @@ from outjax.loading.values import Value, is_float
 # A pattern is a name for an operand, a number, or an operation with patterns for its operands.
 _QUOTIENT, _REST = ("divide", "x", "y"), ("remainder", "x", "y")
 _SIGNS_DIFFER = ("NE", ("sign", "x"), ("sign", "y"))
+_DECAY = ("exponential", ("negate", ("abs", "x")))  # in the logistic function on a GPU
 _PATTERNS: list[tuple[Any, Rule]] = [
     (("divide", 1, ("add", 1, ("exponential", ("negate", "x")))), RULES["logistic"]),
+    (("divide", ("select", ("GE", "x", 0), 1, _DECAY), ("add", 1, _DECAY)), RULES["logistic"]),
     (
         ("select", ("and", _SIGNS_DIFFER, ("NE", _REST, 0)), ("subtract", _QUOTIENT, 1), _QUOTIENT),
         Rule(functools.partial(divide_down, "floor_divide"), folds=True),

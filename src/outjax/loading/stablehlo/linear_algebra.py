@@ -1,4 +1,4 @@
-"""Factorisations and solves. JAX writes them as calls to LAPACK, whose options are letters."""
+"""Factorisations and solves. JAX writes them as calls to the library of each platform."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,12 @@ from outjax.loading.stablehlo.table import RULES
 
 
 def _lapack(*routines: str) -> Callable[[Callable[..., Any]], Any]:
+    """Its options are letters."""
     return RULES.add(*(f"lapack_{type}{name}_ffi" for name in routines for type in "sdcz"))
+
+
+def _gpu(*routines: str) -> Callable[[Callable[..., Any]], Any]:
+    return RULES.add(*(f"{maker}solver_{name}_ffi" for name in routines for maker in ("cu", "hip")))
 
 
 def _no_failure(x: Array) -> Array:
@@ -42,10 +47,15 @@ def _solve(
     )
 
 
+@_gpu("potrf")
+def _potrf(x: Array, *, lower: bool) -> list[Array]:
+    untouched = jnp.triu(x, 1) if lower else jnp.tril(x, -1)
+    return [_cholesky(x, lower=lower) + untouched, _no_failure(x)]
+
+
 @_lapack("potrf")
 def _load_potrf(x: Array, *, uplo: int) -> list[Array]:
-    untouched = jnp.triu(x, 1) if chr(uplo) == "L" else jnp.tril(x, -1)
-    return [_cholesky(x, lower=chr(uplo) == "L") + untouched, _no_failure(x)]
+    return _potrf(x, lower=chr(uplo) == "L")
 
 
 @_lapack("trsm")
@@ -62,32 +72,63 @@ def _load_trsm(
     )
 
 
+@_lapack("gtsv")
+def _load_gtsv(below: Array, diagonal: Array, above: Array, b: Array) -> list[Array]:
+    solution = linalg.tridiagonal_solve(below, diagonal, above, b)
+    return [below, diagonal, above, solution, _no_failure(b)]
+
+
+@RULES.add("cusparse_gtsv2_ffi")
+def _load_gtsv2(below: Array, diagonal: Array, above: Array, b: Array) -> Array:
+    return linalg.tridiagonal_solve(below, diagonal, above, b)
+
+
+@RULES.add("LuDecomposition")
+def _load_lu(x: Array) -> list[Array]:
+    return [*linalg.lu(x)]
+
+
 @_lapack("getrf")
-@RULES.add("cusolver_getrf_ffi")
+@_gpu("getrf")
 def _load_getrf(x: Array) -> list[Array]:
     factors, pivots, _ = linalg.lu(x)
     return [factors, pivots + 1, _no_failure(x)]
 
 
-@RULES.add("cu_lu_pivots_to_permutation")
+@RULES.add("cu_lu_pivots_to_permutation", "hip_lu_pivots_to_permutation")
 def _load_pivots_to_permutation(pivots: Array, *, context: Any) -> Array:
     return linalg.lu_pivots_to_permutation(pivots, context.step.details[0].shape[-1])
 
 
 @_lapack("geqrf")
-@RULES.add("cusolver_geqrf_ffi")
+@_gpu("geqrf")
+@RULES.add("Qr")
 def _load_geqrf(x: Array) -> list[Array]:
     reflectors, factors = jnp.linalg.qr(x, "raw")
     return [reflectors.mT, factors]
 
 
 _lapack("orgqr", "ungqr")(linalg.householder_product)
-RULES.add("cusolver_orgqr_ffi")(linalg.householder_product)
+_gpu("orgqr")(linalg.householder_product)
+RULES.add("ProductOfElementaryHouseholderReflectors")(linalg.householder_product)
+
+
+@_gpu("syevd")
+def _syevd(x: Array, *, lower: bool) -> list[Array]:
+    return [*linalg.eigh(x, lower=lower, symmetrize_input=False), _no_failure(x)]
 
 
 @_lapack("syevd", "heevd")
 def _load_syevd(x: Array, *, uplo: int) -> list[Array]:
-    return [*linalg.eigh(x, lower=chr(uplo) == "L", symmetrize_input=False), _no_failure(x)]
+    return _syevd(x, lower=chr(uplo) == "L")
+
+
+@RULES.add("Eigh")
+def _load_eigh(x: Array, *, backend_config: str) -> list[Array]:
+    lower, is_sorted, *_ = backend_config.split(",")
+    if is_sorted != "1":  # its callers count on where a TPU leaves the values of their padding
+        raise Refusal('gives its values in the order of a TPU; export with platforms=["cpu"]')
+    return _syevd(x, lower=lower == "1")[:2]
 
 
 @_lapack("gesdd")
@@ -96,3 +137,15 @@ def _load_gesdd(x: Array, *, mode: int) -> list[Array]:
         raise Refusal("overwrites its operand with vectors")
     u, s, vt = linalg.svd(x, full_matrices=chr(mode) == "A")
     return [x, s, u, vt, _no_failure(x)]
+
+
+@_gpu("gesvd", "gesdd")
+def _load_gesvd(x: Array, *, full_matrices: bool, transposed: bool) -> list[Array]:
+    u, s, vt = linalg.svd(x, full_matrices=full_matrices)
+    return [x, s, *((vt, u) if transposed else (u, vt)), _no_failure(x)]
+
+
+@_gpu("gesvdj")
+def _load_gesvdj(x: Array, *, full_matrices: bool) -> list[Array]:
+    u, s, vt = linalg.svd(x, full_matrices=full_matrices)
+    return [x, s, u, vt.mT.conj(), _no_failure(x)]

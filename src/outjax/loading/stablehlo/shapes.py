@@ -67,6 +67,11 @@ def _load_iota(shape: Value = None, *, iota_dimension: int, context: Context) ->
     return lax.broadcasted_iota(dtype, _shape(shape, context), iota_dimension)
 
 
+@RULES.add("AllocateBuffer")
+def _load_empty(*, context: Context) -> Array:
+    return jnp.zeros(_shape(None, context), context.step.details[0].dtype)
+
+
 @RULES.add("slice", folds=True, affine=True)
 def _load_slice(x: Value, *, start_indices: Ints, limit_indices: Ints, strides: Ints) -> Value:
     if is_known(x):
