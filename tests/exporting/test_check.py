@@ -44,6 +44,13 @@ def test_what_is_left_of_large_terms_may_be_inexact(tmp_path):
     assert report.error > 2e-3
 
 
+@pytest.mark.parametrize("decompose", [jnp.linalg.eigh, jnp.linalg.svd])
+def test_vectors_with_other_signs_are_named_as_the_cause(tmp_path, decompose):
+    x = normal(8, 8)
+    with pytest.raises(MismatchError, match=r"(?s)only up to sign.*test_check.py"):
+        outjax.export(lambda x: decompose(x), x @ x.T, tmp_path / "m.onnx")
+
+
 def test_the_smallest_free_size_is_tried(tmp_path):
     with pytest.raises(MismatchError, match="at n = 1"):
         outjax.export(lambda x: x + (x.shape[0] == 1), normal(5), tmp_path / "m.onnx", shapes="n")

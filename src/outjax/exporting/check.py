@@ -16,6 +16,7 @@ from outjax.frontend.boundary import Leaf
 from outjax.frontend.shapes import other_sizes, smallest_sizes
 from outjax.ir import CONSTANT, Graph, Node, evaluate, sizes
 from outjax.ir.types import F64, is_complex, is_float
+from outjax.passes.analysis import signs
 from outjax.system.progress import progress
 from outjax.targets.protocol import Function, Target
 from outjax.targets.reference import Arrays, compiled, run_in_jax
@@ -128,9 +129,13 @@ class Checker:
         for node, got, wanted in zip(probes, actual, expected):
             if compare(got, wanted, rtol, self.atol)[1]:
                 op = node.inputs[0].op if node.op.name == "part" else node.op
-                if op.name in ("eigh", "svd"):
-                    remedy = "Its vectors are defined up to sign: fix the sign, or skip the check."
                 return Problem(f"The first op that diverges is {op.name}.", node.source, remedy)
+        if found := signs.decompositions(graph):  # the probes share the file's signs
+            return Problem(
+                f"The vectors of {found[0].op.name} are defined only up to sign.",
+                found[0].source,
+                "Fix their signs yourself, as in v * jnp.sign(v[:1]), or pass check=False.",
+            )
         return Problem(
             "No single op diverges, so the traced program is not the function as JAX runs it.",
             graph.outputs[0].source,
