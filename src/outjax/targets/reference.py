@@ -15,6 +15,11 @@ from outjax.system.progress import progress
 Arrays = Sequence[np.ndarray]
 
 
+def _is_on_accelerator(x: Any) -> bool:
+    """Such an argument would take the call there, where products are rounded to TF32."""
+    return isinstance(x, jax.Array) and any(device.platform != "cpu" for device in x.devices())
+
+
 def compiled(call: Any, inputs: Arrays) -> Callable[..., list[np.ndarray]]:
     """`jax.jit(call)`, with the weights as arguments so that XLA does not copy them."""
     cpu = jax.devices("cpu")[0]
@@ -28,7 +33,8 @@ def compiled(call: Any, inputs: Arrays) -> Callable[..., list[np.ndarray]]:
     run = jax.jit(call)
     if sum(getattr(const, "nbytes", 0) for const in traced.consts) >= 1 << 24:
         lifted = jax.jit(functools.partial(jax.core.eval_jaxpr, traced.jaxpr))
-        run = functools.partial(lifted, traced.consts)  # type: ignore[assignment]
+        consts = [jax.device_get(x) if _is_on_accelerator(x) else x for x in traced.consts]
+        run = functools.partial(lifted, consts)  # type: ignore[assignment]
 
     def results(*arrays: Any) -> list[np.ndarray]:
         waiting = progress("Waiting for JAX to compile and run the function", None)
