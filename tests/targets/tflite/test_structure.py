@@ -161,3 +161,33 @@ def test_a_resnet_stem_stays_within_xnnpack(exported, path):
 
     exported(stem, normal(1, 3, 16, 16))
     assert not left_by_xnnpack(path)
+
+
+@pytest.mark.parametrize(
+    "dtype", [bool, "int8", "uint16", "int32", "uint32", "float16", "bfloat16", "float32"]
+)
+@pytest.mark.parametrize("shapes", [None, "n"])
+def test_a_branch_copies_its_constants_at_each_call(exported, path, dtype, shapes):
+    """LiteRT would free memory that is not its own, if a kernel folded a subgraph's result."""
+
+    def fixed(x, one, some, count):
+        return x + 1, jnp.ones((), dtype), jnp.arange(6).reshape(2, 3).astype(dtype), x.size * 2
+
+    def inner(_, state):
+        return lax.cond(state[0].sum() > 9, lambda x, *rest: (x - 2, *rest), fixed, *state)
+
+    def fn(x):
+        start = x, jnp.zeros((), dtype), jnp.zeros((2, 3), dtype), 0
+        results = lax.while_loop(
+            lambda state: state[0][0] < 2, lambda state: lax.fori_loop(0, 3, inner, state), start
+        )
+        return [y.astype(np.float32) for y in results]
+
+    exported(fn, np.float32([-9, -20, -30]), shapes=shapes)
+    model = read(path)
+    for graph in model.subgraphs[1:]:
+        for operator in graph.operators:
+            is_constant = model.buffers[graph.tensors[operator.inputs[0]].buffer].data is not None
+            if is_constant and operator.outputs[0] in graph.outputs:
+                code = model.operatorCodes[operator.opcodeIndex].builtinCode
+                assert code != schema.BuiltinOperator.RESHAPE

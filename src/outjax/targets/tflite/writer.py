@@ -183,7 +183,7 @@ class Writer:
         inner = Writer(graph, self.support, self.default_sizes)
         inner.variables = {variable: Tensor(SIZE) for variable in variables}
         inner.inputs += inner.variables.values()
-        outputs = inner._write_nodes()
+        outputs = inner._computed_at_each_call(inner._write_nodes())
         if not loops:
             return inner._finish(name, inner._distinct(outputs))
         outputs += inner.inputs[len(outputs) :]
@@ -214,8 +214,27 @@ class Writer:
         """LiteRT's Python refuses an empty result unless it lies in the arena, as a copy does."""
         if sizes.is_static(y.shape) or all(sizes.surely_le(1, size) for size in y.shape):
             return y
+        return self._sliced_whole(y)
+
+    def _sliced_whole(self, y: Tensor) -> Tensor:
         whole = map(self.sizes, ((0,) * len(y.shape), (-1,) * len(y.shape)))
         return self.builtin("SLICE", [y, *whole], y.type)
+
+    def _computed_at_each_call(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        """A region's results must not be folded, as many kernels but SLICE do to constants.
+
+        IF and WHILE point them at the caller's memory, which a folding kernel later frees.
+        """
+        foldable: set[Tensor] = set()
+        for operator in self._operators.values():
+            if operator.name == "SHAPE" or all(x.data or x in foldable for x in operator.operands):
+                foldable.update(operator.outputs)
+        return [
+            self.reshape(self._sliced_whole(self.reshape(y, (y.type.size,))), y.shape)
+            if y.data or y in foldable
+            else y
+            for y in outputs
+        ]
 
     def _distinct(
         self, outputs: Sequence[Tensor], unchanged: Sequence[Tensor] = ()
