@@ -83,7 +83,8 @@ def runs_on_the_cpu(eqn: Any) -> bool:
         case "shard_map":
             mesh = eqn.params["mesh"]
             return isinstance(mesh, jax.sharding.Mesh) or mesh.size == jax.sharding.get_mesh().size
-    return eqn.primitive.name not in ("ragged_all_to_all", "pbroadcast")
+    elsewhere = ("ragged_all_to_all", "pbroadcast", "dot_product_attention_fwd_wrapper")
+    return eqn.primitive.name not in elsewhere
 
 
 def frames(eqn: Any) -> Iterator[tuple[CodeType, int]]:

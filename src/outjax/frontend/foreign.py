@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from jax.extend.core import Primitive
 
 from outjax.errors import UsageError
-from outjax.frontend import importer, pallas, private
+from outjax.frontend import cudnn, importer, pallas, private
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -64,6 +64,7 @@ def _lowered_function(primitive: Primitive) -> Callable[..., Any] | None:
 
 # Lowerings that deal with devices first, and then trace one of these.
 _BEHIND_DEVICES: dict[str, Callable[..., Any]] = {
+    **cudnn.DEFINITIONS,
     **pallas.DEFINITIONS,
     "ragged_dot_general": lambda *arrays, **params: private.ragged_dot(*arrays, **params),
     "random_gamma": lambda key, a, *, log_space, **_: private.gamma(

@@ -65,9 +65,9 @@ def read_scores(node: Node) -> Scores:
 
 
 def _leads_to_product(x: Node, like: Node) -> bool:
-    while x.op in (ops.mul, ops.div, ops.add, ops.sub, ops.convert):
+    while x.op in (ops.mul, ops.div, ops.add, ops.sub, ops.convert, ops.transpose):
         x = x.inputs[0]
-    return x.op is ops.einsum and x.shape == like.shape
+    return x.op is ops.einsum and x.size == like.size
 
 
 def _real(b: Builder, x: Node, labels: str) -> Term:
@@ -135,6 +135,18 @@ def _over_scores(b: Builder, x: Node, scores: Term, groups: list[str]) -> Node:
     return _real(b, b(ops.broadcast, x, shape=shape), scores.labels).permuted(b, *groups)
 
 
+def _absorb_transpose(b: Builder, scores: Scores) -> None:
+    """`vmap` over grouped heads puts one between the scaled product and a bias for each head."""
+    if scores.product.op is not ops.transpose:
+        return
+    product, scale = _unscaled(scores.product.inputs[0])
+    if product.op is ops.einsum:
+        *terms, labels = split_spec(product.attrs["spec"])
+        result = "".join(labels[axis] for axis in scores.product.attrs["order"])
+        scores.product = b.remake(product, *product.inputs, spec=f"{','.join(terms)}->{result}")
+        scores.scale *= scale
+
+
 def _before_zeroing(weights: Node) -> tuple[Node, Node | None]:
     """Keras masks the weights too, which changes only the rows that are masked whole."""
     if weights.op is ops.select and splat(weights.inputs[2]) == 0 and weights.inputs[0].rank:
@@ -156,6 +168,7 @@ def _attention(b: Builder, node: Node) -> Node | None:
         masks_out = scores.masks == [(kept, True)] and scores.fill <= _LOWEST_RIVAL
         if kept and (scores.biases or not masks_out):
             continue
+        _absorb_transpose(b, scores)
         if scores.product.op is not ops.einsum or scores.product.shape != softmax.shape:
             continue
         # One alphabet for both products: the second's labels are renamed to the first's.
