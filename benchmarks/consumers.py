@@ -67,7 +67,8 @@ def measure(workloads, trials):
     for name in workloads:
         fn, args = WORKLOADS[name]()
         program = outjax.trace(fn, args)
-        expected = [np.asarray(y) for y in jax.tree.leaves(jax.jit(fn)(*args))]
+        with jax.default_device(jax.devices("cpu")[0]):  # a GPU rounds products to TF32
+            expected = [np.asarray(y) for y in jax.tree.leaves(jax.jit(fn)(*args))]
         kinds = {(TRIALS[key].format, x) for key in trials for x in (None, TRIALS[key].profile)}
         with tempfile.TemporaryDirectory() as folder:
             reports = {kind: _saved(program, folder, *kind) for kind in kinds}
