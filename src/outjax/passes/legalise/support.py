@@ -157,6 +157,7 @@ class Support:
         return None
 
     def objection(self, node: Node) -> str:
-        """Why no `emits` rule accepts the node."""
-        reasons = (condition.objection(node) for condition, _ in self.emitters.get(node.op, ()))
+        """Why no `emits` rule accepts the node. The last of them is the most general."""
+        rules = reversed(self.emitters.get(node.op, ()))
+        reasons = (condition.objection(node) for condition, _ in rules)
         return self.limit.objection(node) or next(reasons, None) or "it has no such operator"
