@@ -155,6 +155,15 @@ def test_the_report_says_where_a_file_was_not_checked(tmp_path, monkeypatch):
     assert "Not checked in TFLite Micro: tflite-micro is not installed." in notes
 
 
+@pytest.mark.parametrize("profile", ["portable", "gpu"])
+def test_bytes_are_moved_and_repeated(profile, tmp_path):
+    def pictures(x):
+        grey = (40 * jnp.abs(x)).astype(np.uint8)
+        return grey.T, jnp.broadcast_to(grey[..., None], (9, 6, 3)), jnp.ones(4, np.uint8)
+
+    assert CHECKED[profile] in export(profile, tmp_path, pictures, TABLE).notes
+
+
 def test_what_a_profile_cannot_hold_is_refused(tmp_path):
     def halved(x):
         return lax.while_loop(lambda x: x.max() > 1, lambda x: x / 2, x)
@@ -163,6 +172,9 @@ def test_what_a_profile_cannot_hold_is_refused(tmp_path):
         export("portable", tmp_path, halved, TABLE)
     with pytest.raises(UnsupportedOpError, match="take an int32 seed"):
         export("gpu", tmp_path, jax.random.normal, jax.random.PRNGKey(0))
+    for profile in ("gpu", "micro"):
+        with pytest.raises(UnsupportedOpError, match="has no elements"):
+            export(profile, tmp_path, lambda x: (x + 1, x[:0]), TABLE)
     with pytest.raises(UsageError, match="needs fixed sizes"):
         export("micro", tmp_path, jnp.sin, TABLE, shapes="b, 6")
     with pytest.raises(UsageError, match="That one is for TFLite"):

@@ -31,6 +31,14 @@ def refuse_free_sizes(functions: Sequence[Function], consumer: str) -> None:
                 )
 
 
+def refuse_empty_outputs(functions: Sequence[Function], consumer: str) -> None:
+    for function in functions:
+        for port, y in zip(function.signature.outputs, function.graph.outputs):
+            if 0 in y.shape:
+                cause = f"{port} has no elements, and {consumer} cannot load such an output."
+                raise UnsupportedOpError(str(Problem(cause, y.source, "Leave it out.")))
+
+
 def refuse_other_ports(
     functions: Sequence[Function], dtypes: Collection[np.dtype], consumer: str
 ) -> None:

@@ -17,14 +17,14 @@ from outjax.ir import CONSTANT, Builder, Graph, Node, Trait, Type
 from outjax.ir.types import BF16, BOOL, F16, F32, I8, I16, I32, U8, U16, U32, is_float
 from outjax.ops.declare import core_op
 from outjax.passes.analysis import dtype_range, lies_within
-from outjax.passes.legalise.support import Condition, Support, always, requires
+from outjax.passes.legalise.support import Condition, Support, always, dtypes, requires
 
 _WORDS = {**dict.fromkeys((I8, I16, U8, U16, U32), I32), F16: F32, BF16: F32}
 
 
-@core_op(lambda x, *, dtype: x.with_dtype(dtype), Trait.ELEMENTWISE)
+@core_op(lambda x, *, dtype: x.with_dtype(dtype))
 def narrowed(x: Array, *, dtype: np.dtype) -> Array:
-    """A `convert` of int32 values that the dtype holds."""
+    """A `convert` of the words that hold a dtype's values. With no traits, it stays last."""
     return x.astype(dtype)
 
 
@@ -62,6 +62,13 @@ def _as_word(b: Builder, x: Node, dtype: np.dtype) -> Node:
         if lies_within(word, *dtype_range(dtype))
         else expand(b, _wrapped, word, dtype=dtype)[0]
     )
+
+
+def _moved_as_words(b: Builder, node: Node) -> Node:
+    words = [
+        x if n in node.op.controls else _converted(b, x, I32) for n, x in enumerate(node.inputs)
+    ]
+    return b(narrowed, b.remake(node, *words), dtype=node.dtype)
 
 
 def _retyped(b: Builder, region: Graph, held: Collection[np.dtype]) -> Graph:
@@ -134,6 +141,9 @@ def hold_in_words(
     for op, rules in support.lowerings.items():
         support.lowerings[op] = [(short & condition, rule) for condition, rule in rules]
     support.lowerings[ops.convert] = [(always, convert)]
+    integers = dtypes(*(dtype for dtype in held if not is_float(dtype)))
+    for op in (op for op in support.emitters if op.has(Trait.MOVES_DATA)):
+        support.lowerings[op].insert(0, (integers, _moved_as_words))
     passes_held = requires("narrow values", lambda node: set(_dtypes_round(node)) & set(held))
     for op in (ops.cond, ops.while_loop, ops.scan):
         support.lowerings[op].insert(0, (passes_held, control))

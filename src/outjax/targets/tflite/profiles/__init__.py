@@ -9,7 +9,7 @@ from outjax.ir.types import F16
 from outjax.passes.pipeline import Backend, Narrowed
 from outjax.passes.tune import FOR_INTERPRETERS, Tuning
 from outjax.targets.consumers import Consumer
-from outjax.targets.profiles import refuse_free_sizes, refuse_other_ports
+from outjax.targets.profiles import refuse_empty_outputs, refuse_free_sizes, refuse_other_ports
 from outjax.targets.protocol import Function
 from outjax.targets.tflite import consumers
 from outjax.targets.tflite.delegation import delegation_notes
@@ -50,6 +50,7 @@ class Gpu(Profile):
 
     def admit(self, functions: Sequence[Function]) -> None:
         refuse_free_sizes(functions, consumers.GPU.name)
+        refuse_empty_outputs(functions, consumers.GPU.name)
         refuse_other_ports(functions, gpu.PORT_DTYPES, consumers.GPU.name)
 
     def review(self, functions: Sequence[Function], entries: Sequence[Subgraph]) -> list[str]:
@@ -80,6 +81,7 @@ class Micro(Profile):
                 'TFLite Micro has no float16. To make a file small, pass quantize="int8".'
             )
         refuse_free_sizes(functions, consumers.MICRO.name)
+        refuse_empty_outputs(functions, consumers.MICRO.name)
         refuse_other_ports(functions, micro.PORT_DTYPES, consumers.MICRO.name)
 
     def review(self, functions: Sequence[Function], entries: Sequence[Subgraph]) -> list[str]:
