@@ -164,6 +164,50 @@ def test_bytes_are_moved_and_repeated(profile, tmp_path):
     assert CHECKED[profile] in export(profile, tmp_path, pictures, TABLE).notes
 
 
+STEPS = {
+    "two sequences": lambda state, x: (y := x[1] - x[0] * state, y),
+    "an output that is also read": lambda state, x: (jnp.abs(y := state * x[0]) - x[1], y),
+    "an item as the carry": lambda state, x: (x[0], state * x[1]),
+    "a constant carry": lambda state, x: (jnp.ones_like(state), state * x[0]),
+    "a constant output": lambda state, x: (state + x[0], (state, jnp.float32(2))),
+    "a branch": lambda state, x: lax.cond(
+        x[0][0] > 0, lambda: (state + x[1], 3), lambda: (state / 2, x[0].argmax())
+    ),
+}
+
+
+@pytest.mark.parametrize("profile", FORMATS)
+@pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
+def test_scans(profile, step, tmp_path):
+    def fn(xs):
+        return lax.scan(step, xs[0], (xs, 2 * xs))
+
+    assert CHECKED[profile] in export(profile, tmp_path, fn, TABLE).notes
+
+
+@pytest.mark.parametrize("length", [9, 1500])
+def test_a_mean_over_a_free_length(length, tmp_path):
+    report = export("portable", tmp_path, lambda x: x.mean(0), normal(length, 6), shapes="n, 6")
+    assert CHECKED["portable"] in report.notes
+
+
+def test_a_branch_with_a_constant_result(tmp_path):
+    def fn(x):
+        return lax.cond(x[0, 0] > 9, lambda: 3, x.argmax), lax.cond(
+            x[0, 0] < 9, x.argmax, lambda: 3
+        )
+
+    assert CHECKED["portable"] in export("portable", tmp_path, fn, TABLE).notes
+
+
+def test_a_computed_kernel_that_multiplies_channels(tmp_path):
+    def fn(x, kernel):
+        layout = "NHWC", "HWIO", "NHWC"
+        return lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, layout, 2)
+
+    assert CHECKED["gpu"] in export("gpu", tmp_path, fn, (IMAGE, normal(3, 3, 1, 8))).notes
+
+
 def test_what_a_profile_cannot_hold_is_refused(tmp_path):
     def halved(x):
         return lax.while_loop(lambda x: x.max() > 1, lambda x: x / 2, x)

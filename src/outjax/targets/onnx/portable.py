@@ -13,8 +13,8 @@ from jax import Array, lax
 
 from outjax import ops
 from outjax.errors import Refusal
-from outjax.ir import CONSTANT, Builder, Node, Trait, Type, rewrite
-from outjax.ir.sizes import surely_le
+from outjax.ir import CONSTANT, Builder, Node, Trait, rewrite
+from outjax.ir.sizes import is_static, surely_le
 from outjax.ir.types import BOOL, F16, F32, I8, I32, U8
 from outjax.ops.declare import broadcast_alike, core_op
 from outjax.passes.analysis import lies_within
@@ -28,6 +28,7 @@ from outjax.passes.simplify.control import Loop
 from outjax.passes.tune.unrolling import as_scan, unrolled
 from outjax.passes.weights import Quantized
 from outjax.targets.onnx import opsets
+from outjax.targets.onnx.portable_scan import emit_scan
 from outjax.targets.onnx.rules import quantized
 from outjax.targets.onnx.rules.control import has_steps
 from outjax.targets.onnx.rules.indexing import is_scattered_update
@@ -110,6 +111,8 @@ def _indexing(support: Support) -> None:
     support.substitutes(substitutes.update_by_select, ops.dynamic_update_slice, when=spliced)
     odd_fill = requires("another fill", lambda node: not _pads_with_a_plain_number(node))
     support.substitutes(substitutes.pad_by_concat, ops.pad, when=odd_fill)
+    free = requires("a free amount", lambda node: not all(map(is_static, node.attrs["padding"])))
+    support.substitutes(substitutes.pad_by_concat, ops.pad, when=free)  # tract needs numbers
     # OpenVINO's TopK does not keep ties in order.
     support.substitutes(substitutes.top_k_without_kernel, ops.ordered_top_k)
 
@@ -173,30 +176,19 @@ def _without_inner_loops(b: Builder, node: Node) -> Node:
     return b.remake(node, body=rewrite(node.attrs["body"], b.rewrites, unroll, settled=True))
 
 
-def _emit_scan(out: Writer, node: Node) -> list[str]:
-    """Never a Loop, which tract lacks. Invariants are state, since OpenVINO sees no outer value."""
-    loop, inner = Loop.of(node), out.nested()
-    first, last = len(loop.carries), len(loop.carries) + len(loop.sequences)
-    names = [inner.fresh("step", x.type) for x in loop.body.inputs]
-    state: list[Node | str] = [*loop.invariants, *loop.carries]
-    inputs, sequences = [*names[last:], *names[:last]], [*map(out.value, loop.sequences)]
-    outputs = [*names[last:], *inner.emit(loop.body, names)]
-    types = [x.type for x in (*loop.invariants, *loop.body.outputs)]
-    if not sequences:  # OpenVINO counts the steps only by a sequence that the body reads
-        zero, number = out.constant([0], F32), Type((1,), F32)
-        total, item = inner.fresh("step", number), inner.fresh("step", number)
-        state, sequences = [zero, *state], [out("Expand", zero, out.ints([loop.length, 1]))]
-        inputs, outputs = [total, *inputs, item], [inner("Add", total, item), *outputs]
-        types.insert(0, number)
-    attrs = {"body": inner.finish(inputs, outputs, types), "num_scan_inputs": len(sequences)}
-    return out.several("Scan", len(types), *state, *sequences, **attrs)[len(state) - first :]
+def _both_branches(b: Builder, node: Node) -> list[Node]:
+    """tract takes a branch's constant for the result of If, and OpenCV gets it wrong in a Scan."""
+    condition, *operands = node.inputs
+    sides = (b.inline(node.attrs[side], operands) for side in ("on_true", "on_false"))
+    return [b(ops.select, condition, x, y) for x, y in zip(*sides)]
 
 
 def _control(support: Support) -> None:
+    support.replaces(ops.cond)(_both_branches)
     support.withholds(ops.composite)
     support.replaces(ops.while_loop)(_without_loop)
     support.withholds(ops.scan)
-    support.emits(ops.scan, when=has_steps)(_emit_scan)
+    support.emits(ops.scan, when=has_steps)(emit_scan)
     support.replaces(ops.scan, when=requires("an inner loop", _holds_a_loop))(_without_inner_loops)
 
 

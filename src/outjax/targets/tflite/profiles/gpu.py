@@ -27,7 +27,7 @@ from outjax.targets.tflite.model import Tensor
 from outjax.targets.tflite.profiles.common import emit_cast, is_on_codes, narrowed
 from outjax.targets.tflite.rules.arithmetic import is_integer_table
 from outjax.targets.tflite.rules.reductions import position_of, ranked
-from outjax.targets.tflite.rules.weights import as_float32
+from outjax.targets.tflite.rules.weights import as_float32, weights_of
 from outjax.targets.tflite.writer import Operand, Writer
 
 PORT_DTYPES = (BOOL, I8, U8, I32, F32)  # those that its buffers hold
@@ -199,6 +199,19 @@ def _backward_sums(x: Array, *, axis: int, reverse: bool) -> Array:
     return jnp.flip(ops.cumsum(jnp.flip(x, axis), axis=axis, reverse=False), axis)
 
 
+def _multiplies_channels(node: Node) -> bool:
+    """A depthwise convolution that does so crashes, unless its kernel is a constant."""
+    kernel, groups = node.inputs[1], node.attrs["groups"]
+    is_depthwise = node.attrs["channels_last"] and groups > 1 and kernel.shape[-1] == 1
+    return is_depthwise and kernel.shape[0] > groups and weights_of(kernel) is None
+
+
+def _on_repeated_channels(x: Array, kernel: Array, bias: Array, **attrs: Any) -> Array:
+    sources = np.arange(len(kernel), dtype=I32) // (len(kernel) // attrs["groups"])
+    repeated = ops.lookup(x, sources, axis=x.ndim - 1)
+    return ops.conv(repeated, kernel, bias, **attrs | {"groups": len(kernel)})
+
+
 _BINARY = {
     ops.add: "ADD",
     ops.sub: "SUB",
@@ -256,11 +269,14 @@ def gpu_support() -> Support:
         "a constant first", lambda n: is_constant(n.inputs[0]) and not is_constant(n.inputs[1])
     )
     support.substitutes(lambda x, y: ops.matmul(y.mT, x.mT).mT, ops.matmul, when=by_constant)
+    multiplies = requires("a channel multiplier", _multiplies_channels)
+    support.substitutes(_on_repeated_channels, ops.conv, when=multiplies)
     backward = requires("reverse", lambda node: node.attrs["reverse"])
     support.substitutes(_backward_sums, ops.cumsum, when=backward)
     support.substitutes(substitutes.slice_by_lookup, ops.dynamic_slice)
     fixed = requires(
-        "constants", lambda n: is_constant(n.inputs[0]) or all(map(is_constant, n.inputs[2:]))
+        "constants",
+        lambda n: any(map(is_constant, n.inputs[:2])) or all(map(is_constant, n.inputs[2:])),
     )
     odd_fill = requires("another fill", lambda n: n.dtype != F32 or splat(n.inputs[1]) != 0)
     mistaken = requires("a batch", _mistakes_axes)
