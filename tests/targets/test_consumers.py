@@ -191,6 +191,16 @@ def test_a_mean_over_a_free_length(length, tmp_path):
     assert CHECKED["portable"] in report.notes
 
 
+def test_a_count_over_a_free_length_needs_a_bound(tmp_path):
+    def count(x):
+        return (x > 0).sum(0)
+
+    with pytest.raises(UnsupportedOpError, match=r'constraints=\["n <= 4096"\]'):
+        export("portable", tmp_path, count, TABLE, shapes="n, 6")
+    report = export("portable", tmp_path, count, TABLE, shapes="n, 6", constraints=["n <= 4096"])
+    assert CHECKED["portable"] in report.notes
+
+
 def test_a_branch_with_a_constant_result(tmp_path):
     def fn(x):
         return lax.cond(x[0, 0] > 9, lambda: 3, x.argmax), lax.cond(

@@ -13,14 +13,14 @@ from jax import Array, lax
 
 from outjax import ops
 from outjax.errors import Refusal
-from outjax.ir import CONSTANT, Builder, Node, Trait, rewrite
+from outjax.ir import CONSTANT, Builder, Graph, Node, Trait, rewrite
 from outjax.ir.sizes import is_static, surely_le
 from outjax.ir.types import BOOL, F16, F32, I8, I32, U8
 from outjax.ops.declare import broadcast_alike, core_op
 from outjax.passes.analysis import lies_within
 from outjax.passes.legalise import substitutes
 from outjax.passes.legalise.bit_arithmetic import add_bit_arithmetic
-from outjax.passes.legalise.floats_for_integers import compute_in_floats
+from outjax.passes.legalise.floats_for_integers import compute_in_floats, is_exact_in_floats
 from outjax.passes.legalise.support import Support, combines, dtypes, requires, static_shapes
 from outjax.passes.legalise.words import hold_in_words
 from outjax.passes.matching import splat
@@ -68,6 +68,21 @@ def _is_large(node: Node) -> bool:
     return not all(lies_within(x, -(2**23), 2**23) for x in node.inputs)
 
 
+def _unbounded_sum(_: Builder, node: Node) -> Node:
+    free = Graph(node.inputs, ()).size_variables
+    bounds = ", ".join(f'"{name} <= 4096"' for name in free)
+    raise Refusal(
+        "The portable profile counts in floats, as OpenVINO does, which needs a bound.",
+        f"Bound the free sizes, as in constraints=[{bounds}], or sum floats.",
+    )
+
+
+def _counts_freely(node: Node) -> bool:
+    [x] = node.inputs
+    is_free = not is_static([x.shape[axis] for axis in node.attrs["axes"]])
+    return is_free and lies_within(x, -1, 1) and not is_exact_in_floats(node)
+
+
 def _integers(support: Support) -> None:
     """OpenVINO divides, reduces and shifts them as floats. TensorRT has no bitwise operator."""
     bitwise = (ops.bit_and, ops.bit_or, ops.bit_xor, ops.bit_not)
@@ -80,6 +95,8 @@ def _integers(support: Support) -> None:
     support.withholds(ops.rem, when=large)
     reductions = (ops.reduce_sum, ops.reduce_prod, ops.reduce_max, ops.reduce_min)
     compute_in_floats(support, *reductions, ops.cumsum, ops.matmul, ops.scatter_rows)
+    unbounded = _words & requires("a free length", _counts_freely)
+    support.replaces(ops.reduce_sum, when=unbounded)(_unbounded_sum)
     support.withholds(ops.minimum, when=_words)
     support.emits(ops.minimum, when=_words)(lambda out, node: out("Min", *node.inputs))
     square = _words & requires("a square", lambda node: node.inputs[0] is node.inputs[1])
